@@ -1,0 +1,1 @@
+"""Builds bundles. The only package that imports torch."""

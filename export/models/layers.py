@@ -1,0 +1,57 @@
+"""Small pieces that several export forms share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+class Normalize(nn.Module):
+    """uint8 pixels (B, H, W, 3) -> standardised floats (B, 3, H, W)."""
+
+    gain: Tensor
+    offset: Tensor
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        super().__init__()
+        self.register_buffer("gain", 1 / (255 * torch.tensor(std).view(1, 3, 1, 1)))
+        self.register_buffer("offset", -(torch.tensor(mean) / torch.tensor(std)).view(1, 3, 1, 1))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        # TensorRT takes uint8 only as the input of a cast, so the cast comes before the transpose.
+        return pixels.to(self.gain.dtype).permute(0, 3, 1, 2) * self.gain + self.offset
+
+
+def overlaps(first: Tensor, second: Tensor) -> Tensor:
+    """IoU of boxes (..., 4), x1 y1 x2 y2, that broadcast against each other."""
+    ax1, ay1, ax2, ay2 = first.unbind(-1)
+    bx1, by1, bx2, by2 = second.unbind(-1)
+    width = (torch.minimum(ax2, bx2) - torch.maximum(ax1, bx1)).relu()
+    height = (torch.minimum(ay2, by2) - torch.maximum(ay1, by1)).relu()
+    shared = width * height
+    return shared / ((ax2 - ax1) * (ay2 - ay1) + ((bx2 - bx1) * (by2 - by1) + 1e-9) - shared)
+
+
+def pick(rows: Tensor, index: Tensor) -> Tensor:
+    """Rows `index` (B, K) of `rows` (B, N, C), as (B, K, C)."""
+    if len(rows) == 1:  # a plain Gather in the graph, which is much faster than GatherElements
+        return rows[0].index_select(0, index[0])[None]
+    return rows.take_along_dim(index[..., None], 1)
+
+
+def distinct_best(boxes: Tensor, scores: Tensor, count: int, overlap: float) -> Tensor:
+    """Fixed-size NMS: indices (B, count) of the best boxes that no better box overlaps too much.
+
+    `boxes` (B, N, 4) must be sorted by `scores` (B, N; 0 to 1), best first. When too few boxes
+    are distinct, suppressed ones fill the end.
+    """
+    total = boxes.shape[1]
+    better = torch.ones(total, total, device=boxes.device).tril(-1)
+    worst = (overlaps(boxes[:, :, None], boxes[:, None]) * better).amax(-1)
+    return (scores - (worst > overlap).float()).topk(count).indices
+
+
+def shift_boxes(boxes: Tensor, shifts: Tensor) -> Tensor:
+    """Move each edge of `boxes` (..., 4) by `shifts` (..., 4), given in box widths and heights."""
+    size = boxes[..., 2:] - boxes[..., :2]
+    return boxes + shifts * torch.cat([size, size], -1)

@@ -1,0 +1,94 @@
+"""The training loop: frozen backbone, averaged weights, and a checkpoint to resume from."""
+
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from tqdm import tqdm
+
+from export.models.backbone import Backbone
+from export.models.rpn import WIDTH, RpnHead
+from export.training.losses import dense_loss, refined_loss, with_near_misses
+from export.training.views import Views, jitter_colours
+
+_LEARNING_RATE = 2e-3
+_SAVE_EVERY = 500
+_PROPOSALS = 128
+
+
+class _Learner(nn.Module):
+    """The head, with the layer that only training uses. Maps and labels in, loss out."""
+
+    def __init__(self, head: RpnHead) -> None:
+        super().__init__()
+        self.head = head
+        self.cell_classes = nn.Linear(WIDTH, len(head.classes))
+
+    def forward(self, maps: list[Tensor], boxes: Tensor, class_ids: Tensor) -> Tensor:
+        with torch.autocast(boxes.device.type, torch.bfloat16, enabled=boxes.is_cuda):
+            dense = self.head(maps)
+            cells = torch.cat([each.permute(0, 2, 3, 1).flatten(1, 2) for each in dense.pyramid], 1)
+            class_logits = self.cell_classes(cells).float()
+            with torch.no_grad():
+                proposals = with_near_misses(self.head.propose(dense)[0][:, :_PROPOSALS], boxes, class_ids)
+            refined = self.head.refine(dense.pyramid, proposals)
+        first = dense_loss(dense, class_logits, boxes, class_ids)
+        return first + refined_loss(refined, proposals, boxes, class_ids)
+
+
+def train(backbone: Backbone, head: RpnHead, views: Views, checkpoint: Path, device: torch.device) -> RpnHead:
+    """Train `head` on every batch of `views`, resuming from `checkpoint` if it exists."""
+    on_gpu = device.type == "cuda"
+    torch.backends.cudnn.benchmark = True
+    backbone.to(device, torch.float16 if on_gpu else torch.float32, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    learner = _Learner(head).to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+    average = AveragedModel(
+        head, multi_avg_fn=get_ema_multi_avg_fn(1 - 12 / max(len(views), 24)), use_buffers=True
+    )
+    matrices = [each for each in learner.parameters() if each.ndim > 1]
+    others = [each for each in learner.parameters() if each.ndim <= 1]
+    optimizer = torch.optim.AdamW(
+        [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}], fused=True
+    )
+    state: dict[str, nn.Module | torch.optim.Optimizer] = {
+        "learner": learner,
+        "average": average,
+        "optimizer": optimizer,
+    }
+    start = 0
+    if checkpoint.exists():
+        saved = torch.load(checkpoint, device)
+        start = saved["step"]
+        for name, each in state.items():
+            each.load_state_dict(saved[name])
+    loader = torch.utils.data.DataLoader(
+        views,
+        batch_size=None,
+        sampler=range(start, len(views)),
+        num_workers=max(torch.get_num_threads() - 2, 0),
+        pin_memory=on_gpu,
+    )
+    progress = tqdm(loader, "training", len(views), initial=start, mininterval=10)
+    for step, batch in enumerate(progress, start + 1):
+        pixels, boxes, class_ids = (each.to(device, non_blocking=True) for each in batch)
+        done = step / len(views)
+        for group in optimizer.param_groups:
+            group["lr"] = _LEARNING_RATE * min(done / 0.03, 0.51 + 0.49 * math.cos(math.pi * done))
+        with torch.no_grad():
+            maps = backbone(jitter_colours(pixels))
+        loss = learner(maps, boxes, class_ids)
+        optimizer.zero_grad()
+        loss.backward()
+        nn.utils.clip_grad_norm_(learner.parameters(), 5.0)
+        optimizer.step()
+        if step % 4 == 0 or step == len(views):
+            average.update_parameters(head)
+        if step % _SAVE_EVERY == 0:
+            progress.set_postfix(loss=loss.item())
+            partial = checkpoint.with_suffix(".partial")
+            torch.save({"step": step} | {name: each.state_dict() for name, each in state.items()}, partial)
+            partial.replace(checkpoint)
+    head.load_state_dict(average.module.state_dict())
+    return head.eval()

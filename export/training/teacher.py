@@ -1,0 +1,58 @@
+"""Model-labelled boxes for objects that a set's labels leave out, so that they are not taught as background."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torchvision.ops import box_convert, nms
+from tqdm import tqdm
+from transformers import AutoModelForObjectDetection
+
+from export.models.layers import Normalize, overlaps
+from export.training.views import open_photo
+from runtime.coco import LabelledImage
+
+_SURE, _POSSIBLE = 0.9, 0.6
+_SIZE = (800, 608)
+
+
+@torch.inference_mode()
+def add_teacher_boxes(
+    images: Sequence[LabelledImage], classes: list[str], checkpoint: str, device: torch.device
+) -> list[LabelledImage]:
+    """Add a DETR's boxes that match no label: as objects where it is sure, else as areas to ignore."""
+    model = AutoModelForObjectDetection.from_pretrained(checkpoint).float().to(device).eval()
+    normalize = Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)).to(device)
+    names = [model.config.id2label[index] for index in range(model.config.num_labels)]
+    ours = torch.tensor([classes.index(name) if name in classes else -1 for name in names])
+
+    def load(image: LabelledImage) -> tuple[np.ndarray, np.ndarray]:
+        photo = open_photo(image)
+        return np.array(photo.resize(_SIZE)), np.tile(np.float32(photo.size), 2)
+
+    loader = torch.utils.data.DataLoader(
+        images,  # type: ignore[arg-type, var-annotated]
+        batch_size=16,
+        num_workers=torch.get_num_threads() // 2,
+        collate_fn=lambda batch: torch.utils.data.default_collate([load(image) for image in batch]),
+    )
+    extended: list[LabelledImage] = []
+    for pixels, sizes in tqdm(loader, "teacher", mininterval=5):
+        output = model(normalize(pixels.to(device)))
+        all_scores, all_ids = output.logits.softmax(-1)[..., :-1].cpu().max(-1)
+        all_boxes = box_convert(output.pred_boxes.cpu(), "cxcywh", "xyxy").clamp(0, 1) * sizes[:, None]
+        for boxes, scores, ids in zip(all_boxes, all_scores, ours[all_ids], strict=True):
+            image = images[len(extended)]
+            kept = nms(boxes, scores, 0.5)
+            labelled = (overlaps(boxes[kept, None], torch.from_numpy(image.boxes)) > 0.3).any(1)
+            kept = kept[~labelled & (scores[kept] > _POSSIBLE) & (ids[kept] >= 0)]
+            extended.append(
+                replace(
+                    image,
+                    boxes=np.concatenate([image.boxes, boxes[kept].numpy()]),
+                    class_ids=np.concatenate([image.class_ids, ids[kept].numpy()]),
+                    crowd=np.concatenate([image.crowd, (scores[kept] < _SURE).numpy()]),
+                )
+            )
+    return extended
