@@ -10,7 +10,8 @@ import torch
 import typer
 
 from export.checkpoints import fetch
-from export.models.backbone import CLIP, Backbone, load_clip
+from export.models.backbone import Backbone, load_clip
+from export.options import CLIP
 from export.models.rpn import RpnHead
 from export.training.loop import train
 from export.training.teacher import add_teacher_boxes
@@ -37,14 +38,14 @@ def main(
     eligible = [image.id for image in dataset.images if holdout_source in ("", image.source)]
     if holdout > min(len(eligible), len(dataset.images) - 1):
         raise typer.BadParameter(f"only {len(eligible)} images could be kept back.", param_hint="--holdout")
-    held = sorted(random.Random(seed).sample(eligible, holdout))
+    held = set(random.Random(seed).sample(eligible, holdout))
     images = [image for image in dataset.images if image.id not in held]
     if teacher:
-        images = add_teacher_boxes(images, list(dataset.classes), str(fetch(teacher)), device)
+        images = add_teacher_boxes(images, list(dataset.classes), fetch(teacher), device)
     record = {
         "settings": {"epochs": epochs, "batch": batch, "seed": seed, "teacher": bool(teacher)},
         "trained_on": sorted({image.path.stem for image in images}),
-        "held_out": held,
+        "held_out": sorted(image.path.stem for image in dataset.images if image.id in held),
     }
     views = Views(images, math.ceil(epochs * len(images) / batch), batch, seed)
     backbone = Backbone(load_clip(str(fetch(clip))).visual)

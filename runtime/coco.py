@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,11 @@ class CocoSet:
     images: list[LabelledImage]
     classes: dict[str, list[str]]  # name -> synonyms, in the label file's order
     labels: dict[str, Any]  # the label file as read
+
+    @property
+    def federated(self) -> bool:
+        """Whether the labels are LVIS's kind, which say for each image which classes were checked."""
+        return "neg_category_ids" in self.labels["images"][0]
 
     @classmethod
     def read(cls, folder: Path, labels: str | Path = "instances.json") -> "CocoSet":
@@ -77,3 +83,8 @@ def _images(folder: Path, content: dict[str, Any]) -> list[LabelledImage]:
             )
         )
     return images
+
+
+def xywh(box: Sequence[float]) -> list[float]:
+    """x1 y1 x2 y2 -> COCO's x, y, width, height."""
+    return [round(each, 2) for each in (box[0], box[1], box[2] - box[0], box[3] - box[1])]

@@ -5,11 +5,8 @@ from typing import Any
 
 import open_clip
 from torch import Tensor, nn
-from torch.nn.utils import fuse_conv_bn_eval
 
-from export.models.layers import Normalize
-
-CLIP = "timm/resnet50_clip.openai"
+from export.models.layers import Normalize, fold_batch_norms
 
 
 def load_clip(folder: str) -> Any:
@@ -25,22 +22,9 @@ class Backbone(nn.Module):
         self.normalize = Normalize(open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD)
         self.resnet = copy.deepcopy(visual).eval()
         del self.resnet.attnpool
-        _fold_batch_norms(self.resnet)
+        fold_batch_norms(self.resnet)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         fine = self.resnet.layer2(self.resnet.layer1(self.resnet.stem(self.normalize(pixels))))
         middle = self.resnet.layer3(fine)
         return fine, middle, self.resnet.layer4(middle)
-
-
-def _fold_batch_norms(network: nn.Module) -> None:
-    """Merge each batch norm into the convolution that is registered just before it."""
-    for parent in list(network.modules()):
-        children = list(parent.named_children())
-        for (conv_name, conv), (norm_name, norm) in zip(children, children[1:], strict=False):
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                setattr(parent, conv_name, fuse_conv_bn_eval(conv, norm))
-                setattr(parent, norm_name, nn.Identity())
-        for name, child in children:
-            if isinstance(child, nn.AvgPool2d) and child.kernel_size == 1:
-                setattr(parent, name, nn.Identity())

@@ -1,9 +1,15 @@
 """Small pieces that several export forms share."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import fuse_conv_bn_weights
+
+from runtime.shapes import REGIONS
 
 
 class Normalize(nn.Module):
@@ -20,6 +26,22 @@ class Normalize(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         # TensorRT takes uint8 only as the input of a cast, so the cast comes before the transpose.
         return pixels.to(self.gain.dtype).permute(0, 3, 1, 2) * self.gain + self.offset
+
+
+def fold_batch_norms(network: nn.Module) -> None:
+    """Merge each batch norm, frozen ones too, into the convolution that is registered just before it."""
+    for parent in list(network.modules()):
+        children: list[tuple[str, Any]] = list(parent.named_children())
+        for (_, conv), (name, norm) in pairwise(children):
+            if type(conv) is nn.Conv2d and type(norm).__name__.endswith("BatchNorm2d"):
+                statistics = norm.running_mean, norm.running_var, getattr(norm, "eps", 1e-5)
+                conv.weight, conv.bias = fuse_conv_bn_weights(
+                    conv.weight, conv.bias, *statistics, norm.weight, norm.bias
+                )
+                setattr(parent, name, nn.Identity())
+        for name, child in children:
+            if isinstance(child, nn.AvgPool2d) and child.kernel_size == 1:
+                setattr(parent, name, nn.Identity())
 
 
 def overlaps(first: Tensor, second: Tensor) -> Tensor:
@@ -55,3 +77,19 @@ def shift_boxes(boxes: Tensor, shifts: Tensor) -> Tensor:
     """Move each edge of `boxes` (..., 4) by `shifts` (..., 4), given in box widths and heights."""
     size = boxes[..., 2:] - boxes[..., :2]
     return boxes + shifts * torch.cat([size, size], -1)
+
+
+def to_unit(boxes: Tensor, pixels: Tensor) -> Tensor:
+    """Boxes (N, 4) in the pixels of an image (H, W, 3) -> from 0 to 1, clipped to the image."""
+    height, width = pixels.shape[:2]
+    sides = torch.stack([boxes.new_full((), side) for side in (width, height, width, height)])
+    return (boxes / sides).clamp(0, 1)
+
+
+def source_rows(boxes: Tensor, objectness: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Bring a source's outputs to exactly REGIONS rows: keep the likeliest objects, or add empty boxes."""
+    if len(boxes) > REGIONS:
+        best = objectness[:, 0].topk(REGIONS).indices
+        return boxes.index_select(0, best), objectness.index_select(0, best), known.index_select(0, best)
+    missing = (0, 0, 0, REGIONS - len(boxes))
+    return functional.pad(boxes, missing), functional.pad(objectness, missing), functional.pad(known, missing)

@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from export.models.backbone import Backbone
 from export.models.rpn import WIDTH, RpnHead
+from export.training.features import cpu_features, gpu_features
 from export.training.losses import dense_loss, refined_loss, with_near_misses
 from export.training.views import Views, jitter_colours
 
@@ -27,7 +28,7 @@ class _Learner(nn.Module):
         self.cell_classes = nn.Linear(WIDTH, len(head.classes))
 
     def forward(self, maps: list[Tensor], boxes: Tensor, class_ids: Tensor) -> Tensor:
-        with torch.autocast(boxes.device.type, torch.bfloat16, enabled=boxes.is_cuda):
+        with torch.autocast(boxes.device.type, torch.bfloat16, enabled=maps[0].dtype != torch.float32):
             dense = self.head(maps)
             cells = torch.cat([each.permute(0, 2, 3, 1).flatten(1, 2) for each in dense.pyramid], 1)
             class_logits = self.cell_classes(cells).float()
@@ -41,8 +42,7 @@ class _Learner(nn.Module):
 def train(backbone: Backbone, head: RpnHead, views: Views, checkpoint: Path, device: torch.device) -> RpnHead:
     """Train `head` on every batch of `views`, resuming from `checkpoint` if it exists."""
     on_gpu = device.type == "cuda"
-    torch.backends.cudnn.benchmark = True
-    backbone.to(device, torch.float16 if on_gpu else torch.float32, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    features = gpu_features(backbone) if on_gpu else cpu_features(backbone, views.photos[:32])
     learner = _Learner(head).to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
     average = AveragedModel(
         head, multi_avg_fn=get_ema_multi_avg_fn(1 - 12 / max(len(views), 24)), use_buffers=True
@@ -77,7 +77,7 @@ def train(backbone: Backbone, head: RpnHead, views: Views, checkpoint: Path, dev
         for group in optimizer.param_groups:
             group["lr"] = _LEARNING_RATE * min(done / 0.03, 0.51 + 0.49 * math.cos(math.pi * done))
         with torch.no_grad():
-            maps = backbone(jitter_colours(pixels))
+            maps = list(features(jitter_colours(pixels)))
         loss = learner(maps, boxes, class_ids)
         optimizer.zero_grad()
         loss.backward()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torchvision.ops import box_convert, nms
 from tqdm import tqdm
 from transformers import AutoModelForObjectDetection
 
+from export.checkpoints import load_pretrained, pixel_statistics
 from export.models.layers import Normalize, overlaps
 from export.training.views import open_photo
 from runtime.coco import LabelledImage
@@ -19,11 +21,11 @@ _SIZE = (800, 608)
 
 @torch.inference_mode()
 def add_teacher_boxes(
-    images: Sequence[LabelledImage], classes: list[str], checkpoint: str, device: torch.device
+    images: Sequence[LabelledImage], classes: list[str], folder: Path, device: torch.device
 ) -> list[LabelledImage]:
     """Add a DETR's boxes that match no label: as objects where it is sure, else as areas to ignore."""
-    model = AutoModelForObjectDetection.from_pretrained(checkpoint).float().to(device).eval()
-    normalize = Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)).to(device)
+    model = load_pretrained(AutoModelForObjectDetection, folder).to(device)
+    normalize = Normalize(*pixel_statistics(folder)).to(device)
     names = [model.config.id2label[index] for index in range(model.config.num_labels)]
     ours = torch.tensor([classes.index(name) if name in classes else -1 for name in names])
 

@@ -12,15 +12,15 @@ from torch import Tensor
 from runtime.coco import LabelledImage
 
 PADDING, IGNORED = -1, -2  # class ids of an empty slot, and of an area that is neither object nor background
-MOST_BOXES = 96
+_MOST_BOXES = 96
 _KEPT_IN_MEMORY = 5000
 _LONG, _SHORT = 640, 480
 
 
 class Batch(NamedTuple):
     pixels: Tensor  # (B, H, W, 3) uint8
-    boxes: Tensor  # (B, MOST_BOXES, 4) x1 y1 x2 y2 in pixels
-    class_ids: Tensor  # (B, MOST_BOXES)
+    boxes: Tensor  # (B, G, 4) x1 y1 x2 y2 in pixels
+    class_ids: Tensor  # (B, G)
 
 
 def open_photo(image: LabelledImage) -> Image.Image:
@@ -48,16 +48,16 @@ class Views(torch.utils.data.Dataset[Batch]):
         random = np.random.default_rng([self.seed, step])
         width, height = (_SHORT, _LONG) if step % 4 == 3 else (_LONG, _SHORT)
         pixels = np.empty((self.batch, height, width, 3), np.uint8)
-        labels = np.full((self.batch, MOST_BOXES, 5), PADDING, np.float32)
+        labels = np.full((self.batch, _MOST_BOXES, 5), PADDING, np.float32)
         for index in range(self.batch):
             canvas = Image.new("RGB", (width, height), (124, 116, 104))
             panes = [(0, 0, width, height)]
             if random.random() < 0.4 and step < 0.92 * self.steps:  # training ends on whole scenes
                 x, y = (random.uniform(0.3, 0.7, 2) * (width, height)).astype(int).tolist()
                 panes = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
-            rows = np.concatenate([self._paint(canvas, pane, random) for pane in panes])[:MOST_BOXES]
+            rows = np.concatenate([self._paint(canvas, pane, random) for pane in panes])[:_MOST_BOXES]
             pixels[index], labels[index, : len(rows)] = canvas, rows
-        joined = torch.from_numpy(labels)
+        joined = torch.from_numpy(labels[:, : max((labels[..., 4] != PADDING).sum(1).max(), 1)])
         return Batch(torch.from_numpy(pixels), joined[..., :4], joined[..., 4].long())
 
     def _paint(self, canvas: Image.Image, pane: tuple[int, ...], random: np.random.Generator) -> np.ndarray:

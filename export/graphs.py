@@ -1,0 +1,117 @@
+"""Builds one graph: export, lower the precision, make the engine, and check it against PyTorch."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from export.calibrate import Calibration
+from export.convert import save, to_onnx
+from export.engines import build_engine
+from export.half import to_half
+from export.spec import GraphSpec, sample_photos
+from runtime.backends import BACKENDS, open_backend
+from runtime.backends.contract import Backend
+from runtime.backends.trt import TENSORRT_TARGETS
+from runtime.bundle import Bundle, Graph, Part, Port, checksum
+from runtime.errors import BackendError, BundleError
+from runtime.probe import Arrays, save_probe
+
+log = logging.getLogger("ovdet")
+
+# For each precision: the probe error that a build accepts, and the least that a later load is allowed.
+_LIMITS = {"fp32": (0.005, 0.005), "fp16": (0.05, 0.03), "bf16": (0.1, 0.06), "int8": (0.4, 0.08)}
+
+
+def describe(spec: GraphSpec, folder: Path, precision: str) -> Graph:
+    """Write the graph's probe: PyTorch's answer on a real photo. Returns its entry for the manifest."""
+
+    def ports(arrays: Arrays) -> dict[str, Port]:
+        return {name: Port(each.shape, each.dtype.name) for name, each in arrays.items()}
+
+    tensors = spec.feed(sample_photos()[0])
+    inputs, outputs = (
+        {name: each.contiguous().numpy() for name, each in tensors.items()},
+        spec.answer(tensors),
+    )
+    save_probe(folder / f"{spec.name}.probe.npz", inputs, outputs)
+    return Graph(precision, ports(inputs), ports(outputs), spec.ranked, _LIMITS[precision][0])
+
+
+@dataclass(frozen=True)
+class GraphBuilder:
+    """Builds the graphs of one part."""
+
+    bundle: Bundle
+    part: Part  # without its graphs yet
+    precision: str  # the user's choice, or "auto"
+    calibration: Calibration
+
+    @property
+    def target(self) -> str:
+        return self.bundle.target
+
+    @property
+    def folder(self) -> Path:
+        return self.bundle.folder / self.part.folder
+
+    def build(self, spec: GraphSpec) -> Graph:
+        """Try the precisions from fastest to safest, and keep the first that agrees with PyTorch."""
+        described = describe(spec, self.folder, "fp32")
+        exported = to_onnx(spec, spec.feed(sample_photos()[0]))
+        problem = ""
+        for precision in self._precisions(spec):
+            if problem:
+                log.warning("  %s; trying %s", problem, precision)
+            model = exported.clone()
+            if precision == "int8" and not self.calibration.quantize(
+                model, spec, signed=self.target != "cpu"
+            ):
+                problem = "no INT8 ranges fit these weights (--calibration DIR measures them)"
+                continue
+            try:
+                error, output = self._write_and_probe(
+                    spec.name, model, replace(described, precision=precision)
+                )
+            except BackendError as failure:
+                problem = f"{precision} failed: {failure}"
+                continue
+            accepted, least = _LIMITS[precision]
+            if error <= accepted:
+                log.info("  %s: %s, error %.2g against PyTorch", spec.name, precision, error)
+                return replace(described, precision=precision, tolerance=max(1.5 * error, least))
+            problem = f"{precision} is off by {error:.3g} in {output!r}"
+        raise BundleError(
+            f"The graph {spec.name!r} does not match PyTorch: {problem}. The old bundle is unchanged."
+        )
+
+    def _precisions(self, spec: GraphSpec) -> list[str]:
+        if self.precision == "fp32":
+            return ["fp32"]
+        if self.target == "cpu":
+            return list(dict.fromkeys([spec.cpu, "fp32"]))
+        integers = ["int8"] * (self.precision == spec.cpu == "int8")
+        return list(dict.fromkeys([*integers, spec.gpu, "fp32"]))
+
+    def _write_and_probe(self, name: str, model: ir.Model, graph: Graph) -> tuple[float, str]:
+        if graph.precision == "fp16" or (graph.precision == "int8" and self.target != "cpu"):
+            to_half(model)
+        save(model, self.folder / f"{name}.onnx")
+        if self.target in TENSORRT_TARGETS:
+            build_engine(self.folder / f"{name}.onnx", self.target)
+        checksums = {file.name: checksum(file) for file in self.folder.glob(f"{name}.*")}
+        part = replace(self.part, graphs={name: graph}, checksums=checksums)
+        backend = self._checker(Bundle(self.bundle.folder, self.target, {name: part}))
+        try:
+            with backend.lane() as lane:
+                return backend.probe(name, lane)
+        finally:
+            backend.close()
+
+    def _checker(self, bundle: Bundle) -> Backend:
+        """The target's own backend. Without a GPU, the ONNX file is checked on the CPU, and the rest at first load."""
+        try:
+            return open_backend(bundle, {"cpu": "auto", "cuda": "cuda"}.get(self.target, "tensorrt"))
+        except BackendError:
+            return BACKENDS["cpu"](bundle)

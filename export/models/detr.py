@@ -1,0 +1,64 @@
+"""A Hugging Face detector of the DETR family, as a source of known and background boxes."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import box_convert
+from transformers import AutoModelForObjectDetection
+
+from export.checkpoints import load_pretrained, pixel_statistics
+from export.models.layers import Normalize, fold_batch_norms, source_rows
+from export.spec import SOURCE_OUTPUTS, GraphSpec, PartSpec, canvases, feed_pixels
+from runtime.errors import InputError
+
+
+class DetrSource(nn.Module):
+    """uint8 pixels (H, W, 3) -> a source's outputs, for the classes at `columns` of the model's logits."""
+
+    columns: Tensor
+
+    def __init__(self, model: Any, normalize: Normalize, columns: list[int]) -> None:
+        super().__init__()
+        self.model, self.normalize = model, normalize
+        self.register_buffer("columns", torch.tensor(columns))
+        fold_batch_norms(model)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        output = self.model(pixel_values=self.normalize(pixels[None]))
+        logits = output.logits[0].float()
+        if logits.shape[1] > self.model.config.num_labels:  # a softmax whose last class is "no object"
+            probabilities = logits.softmax(1)
+            objectness = probabilities[:, :-1].sum(1, keepdim=True)
+        else:
+            probabilities = logits.sigmoid()
+            objectness = probabilities.amax(1, keepdim=True)
+        boxes = box_convert(output.pred_boxes[0].float(), "cxcywh", "xyxy").clamp(0, 1)
+        return source_rows(boxes, objectness, probabilities.index_select(1, self.columns))
+
+
+def detr_part(folder: Path, size: int) -> PartSpec:
+    model = load_pretrained(AutoModelForObjectDetection, folder)
+    names = {
+        index: name
+        for index, name in sorted(model.config.id2label.items())
+        if name.strip() not in ("N/A", "")
+    }
+    if all(name.startswith("LABEL_") for name in names.values()):
+        raise InputError(f"The detector in {folder} has no class names. Set id2label in its config.json.")
+    module = DetrSource(model, Normalize(*pixel_statistics(folder)), list(names)).eval()
+    graphs = [
+        GraphSpec(
+            f"detector_{side}",
+            module,
+            partial(feed_pixels, canvas),
+            SOURCE_OUTPUTS,
+            cpu="int8",
+            ranked=(SOURCE_OUTPUTS,),
+            unquantized=r"backbone\.model\.conv1$|decoder|classifier|predictor",
+        )
+        for side, canvas in canvases(size).items()
+    ]
+    return PartSpec(graphs, {"classes": list(names.values())})

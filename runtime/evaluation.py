@@ -1,0 +1,138 @@
+"""Accuracy on a labelled set. `ovdet eval` and the benchmarks both use this."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from faster_coco_eval import COCO, COCOeval_faster
+from tqdm import tqdm
+
+from box_kernels import pairwise_iou
+from runtime.bundle import Bundle
+from runtime.coco import CocoSet, LabelledImage, xywh
+from runtime.detections import Detections
+from runtime.engine import Engine
+from runtime.errors import InputError
+
+
+def unseen(dataset: CocoSet, bundle: Bundle) -> CocoSet:
+    """The set without the images that the bundle's head was trained or fitted on."""
+    seen = set(bundle.part("rpn").info["seen"])
+    images = [image for image in dataset.images if image.path.stem not in seen]
+    if not images:
+        raise InputError(
+            "The set has no image that the head was not trained on, so there is nothing to score."
+        )
+    if left_out := len(dataset.images) - len(images):
+        logging.getLogger("ovdet").warning("Leaving out %d images that the head was trained on.", left_out)
+    return replace(dataset, images=images)
+
+
+def detect_all(engine: Engine, dataset: CocoSet, **options: Any) -> list[Detections]:
+    """Every image's best detections with no threshold: 100, or 300 under LVIS's protocol."""
+    options = {"threshold": 0.0, "max_detections": _most(dataset)} | options
+    results = engine.stream([image.path for image in dataset.images], dataset.classes, **options)
+    return list(tqdm(results, total=len(dataset.images), unit="image", leave=False, disable=None))
+
+
+def evaluate(engine: Engine, dataset: CocoSet, **options: Any) -> dict[str, float]:
+    """AP over all detections; recall and precision over those that pass the preset's threshold."""
+    dataset = unseen(dataset, engine.bundle)
+    results = detect_all(engine, dataset, **options)
+    figures = {"images": len(results)} | average_precision(dataset, results)
+    if dataset.federated:
+        trained = engine.trained_classes(dataset.classes)
+        for group, inside in (("known", True), ("novel", False)):
+            if ids := [index for index, name in enumerate(dataset.classes) if (name in trained) == inside]:
+                figures[f"AP {group}"] = average_precision(dataset, results, ids)["AP"]
+    else:
+        kept = [found[found.scores >= engine.preset.threshold] for found in results]
+        for iou in (0.1, 0.5):
+            figures[f"recall@{iou}"], figures[f"precision@{iou}"] = recall_precision(dataset, kept, iou)
+    figures["class-agnostic recall@0.5"] = box_recall(dataset, [found.boxes for found in results], 0.5)
+    return {name: round(value, 3) for name, value in figures.items()}
+
+
+def average_precision(
+    dataset: CocoSet, results: Sequence[Detections], class_ids: Sequence[int] | None = None
+) -> dict[str, float]:
+    """COCO's box AP, AP50 and small-object AP, in percent, over all classes or the given ones."""
+    categories = [category["id"] for category in dataset.labels["categories"]]
+    records = [
+        {
+            "image_id": image.id,
+            "category_id": categories[each.class_id],
+            "bbox": xywh(each.box),
+            "score": each.score,
+        }
+        for image, found in zip(dataset.images, results, strict=True)
+        for each in found
+    ]
+    if not records:
+        return {"AP": 0.0, "AP50": 0.0, "AP small": 0.0}
+    boxes_only = [
+        {
+            "id": number,
+            "area": each.get("area", each["bbox"][2] * each["bbox"][3]),
+            "iscrowd": each.get("iscrowd", 0),
+        }
+        | {key: each[key] for key in ("image_id", "category_id", "bbox")}
+        for number, each in enumerate(dataset.labels["annotations"], 1)
+    ]
+    truth = COCO(
+        {key: copy.deepcopy(dataset.labels[key]) for key in ("images", "categories")}
+        | {"annotations": boxes_only}
+    )
+    scorer = COCOeval_faster(truth, truth.loadRes(records), "bbox", lvis_style=dataset.federated)
+    scorer.params.imgIds = [image.id for image in dataset.images]
+    scorer.params.maxDets = [_most(dataset)]
+    if class_ids is not None:
+        scorer.params.catIds = [categories[index] for index in class_ids]
+    scorer.evaluate()
+    scorer.accumulate()
+    precision = scorer.eval["precision"][
+        ..., -1
+    ]  # by IoU, recall, class and area; -1 where there is no true box
+
+    def mean(values: np.ndarray) -> float:
+        return 100 * float(values[values >= 0].mean()) if (values >= 0).any() else 0.0
+
+    return {
+        "AP": mean(precision[..., 0]),
+        "AP50": mean(precision[0, ..., 0]),
+        "AP small": mean(precision[..., 1]),
+    }
+
+
+def match(image: LabelledImage, boxes: np.ndarray, class_ids: np.ndarray, iou: float) -> np.ndarray:
+    """For detections in order of score, the true box that each one claims, or -1. Crowds are not matched."""
+    overlap = pairwise_iou(boxes, image.boxes) * ((class_ids[:, None] == image.class_ids) & ~image.crowd)
+    claimed = np.full(len(boxes), -1)
+    for index in np.flatnonzero((overlap >= iou).any(1)):
+        if overlap[index].max() >= iou:
+            claimed[index] = overlap[index].argmax()
+            overlap[:, claimed[index]] = 0
+    return claimed
+
+
+def recall_precision(dataset: CocoSet, results: Sequence[Detections], iou: float) -> tuple[float, float]:
+    pairs = zip(dataset.images, results, strict=True)
+    right = sum(int((match(image, found.boxes, found.class_ids, iou) >= 0).sum()) for image, found in pairs)
+    wanted = sum(int((~image.crowd).sum()) for image in dataset.images)
+    return right / max(wanted, 1), right / max(sum(map(len, results)), 1)
+
+
+def box_recall(dataset: CocoSet, boxes: Sequence[np.ndarray], iou: float) -> float:
+    """The share of true boxes that some box overlaps by `iou`, whatever its class."""
+    pairs = zip(dataset.images, boxes, strict=True)
+    covered = np.concatenate(
+        [(pairwise_iou(image.boxes[~image.crowd], own) >= iou).any(1) for image, own in pairs]
+    )
+    return float(covered.sum() / max(len(covered), 1))
+
+
+def _most(dataset: CocoSet) -> int:
+    return 300 if dataset.federated else 100

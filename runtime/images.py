@@ -1,0 +1,134 @@
+"""Any image that a caller may have -> RGB pixels, as the picture is displayed."""
+
+import io
+import os
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from runtime.errors import ImageError
+
+ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
+
+MAX_PIXELS = 80_000_000
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
+_FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF"]
+
+
+class Picture:
+    """RGB pixels, perhaps fewer than the image has. `size` is always the image's own width and height."""
+
+    def __init__(self, pixels: Image.Image | np.ndarray, size: tuple[int, int]) -> None:
+        self._pixels, self.size = pixels, size
+
+    @cached_property
+    def image(self) -> Image.Image:
+        return self._pixels if isinstance(self._pixels, Image.Image) else Image.fromarray(self._pixels)
+
+    def resized(self, size: tuple[int, int], box: np.ndarray | None = None) -> np.ndarray:
+        """The picture, or the `box` of it (in its own pixels), stretched to `size`: uint8 (height, width, 3)."""
+        if box is None and isinstance(self._pixels, np.ndarray) and self._pixels.shape[1::-1] == size:
+            return self._pixels
+        window = None
+        if box is not None:
+            held = np.array(self.image.size)
+            corners = box.reshape(2, 2) * held / self.size
+            low = corners[0].clip(0, held - 1)
+            window = (*low.tolist(), *corners[1].clip(low + 1, held).tolist())
+        return np.asarray(self.image.resize(size, Image.Resampling.BILINEAR, window, reducing_gap=1.5))
+
+
+def read_image(image: ImageLike | Picture, *, bgr: bool = False, at_least: int | None = None) -> Picture:
+    """Read a path, encoded bytes, a PIL image or a uint8 array.
+
+    A large JPEG is decoded at a reduced size whose long side is still `at_least` pixels.
+    """
+    if isinstance(image, Picture):
+        return image
+    if isinstance(image, np.ndarray):
+        return _from_array(image, bgr)
+    if bgr:
+        raise ImageError("bgr=True is for arrays only: files and PIL images know their own channel order.")
+    if not isinstance(image, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
+        raise ImageError(
+            f"An image is a path, bytes, a PIL image or a uint8 array, not a {type(image).__name__}."
+        )
+    name = os.fsdecode(image) if isinstance(image, str | os.PathLike) else "the image"
+    try:
+        if isinstance(image, Image.Image):
+            return _from_pil(image, None)
+        with Path(image).open("rb") if isinstance(image, str | os.PathLike) else io.BytesIO(image) as file:
+            return _from_pil(Image.open(file, formats=_FORMATS), at_least)
+    except Image.UnidentifiedImageError as error:
+        raise ImageError(f"Cannot read {name}: it is not a whole {', '.join(_FORMATS)} file.") from error
+    except Image.DecompressionBombError as error:
+        raise ImageError(
+            f"Cannot read {name}: it is past the limit of {MAX_PIXELS:,} pixels. Shrink it."
+        ) from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise ImageError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def find_images(folder: Path, suffixes: set[str] = IMAGE_SUFFIXES) -> list[Path]:
+    """The files with those suffixes below `folder`, sorted, without hidden ones."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in suffixes
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not path.is_dir()
+    )
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height == 0:
+        raise ImageError(f"The image is empty: {width}x{height} pixels.")
+    if width * height > MAX_PIXELS:
+        raise ImageError(f"{width}x{height} is past the limit of {MAX_PIXELS:,} pixels. Shrink the image.")
+
+
+def _from_array(array: np.ndarray, bgr: bool) -> Picture:
+    if array.dtype.kind != "u" or array.itemsize > 2:
+        raise ImageError(
+            f"An image array must be uint8, not {array.dtype}. Scale it to 0-255 and convert it."
+        )
+    if array.ndim not in (2, 3) or (array.ndim == 3 and array.shape[2] not in (1, 3, 4)):
+        first = array.ndim == 3 and array.shape[0] in (1, 3, 4)
+        hint = " It looks channel-first: pass array.transpose(1, 2, 0)." if first else ""
+        raise ImageError(f"An image array must have shape (height, width, 3), not {array.shape}.{hint}")
+    size = array.shape[1], array.shape[0]
+    _check_size(*size)
+    if array.itemsize == 2:
+        array = (array >> 8).astype(np.uint8)
+    channels = array.shape[2] if array.ndim == 3 else 1
+    if channels == 3 and not bgr:
+        return Picture(array, size)
+    mode, layout = {1: ("L", "L"), 3: ("RGB", "BGR"), 4: ("RGBA", "BGRA" if bgr else "RGBA")}[channels]
+    return Picture(
+        _to_rgb(Image.frombytes(mode, size, np.ascontiguousarray(array).data, "raw", layout)), size
+    )
+
+
+def _from_pil(image: Image.Image, at_least: int | None) -> Picture:
+    width, height = image.size
+    _check_size(width, height)
+    if at_least:
+        shrink = at_least / max(width, height)
+        image.draft("RGB", (max(int(width * shrink), 1), max(int(height * shrink), 1)))
+    image.load()
+    turn = image.getexif().get(ExifTags.Base.Orientation, 1)
+    if turn != 1:
+        image = ImageOps.exif_transpose(image)
+    return Picture(_to_rgb(image), (height, width) if turn in (5, 6, 7, 8) else (width, height))
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ImageError("its pixels are floating point. Scale them to 0-255 and save with 8 or 16 bits.")
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit values, not scale them
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:  # what lies under transparent pixels is not part of the picture
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,59 @@
+"""A preset is data: the stages to run, in order, and their settings."""
+
+from dataclasses import dataclass
+
+from runtime.bundle import Bundle
+from runtime.calibration import THRESHOLD
+from runtime.errors import InputError
+from runtime.frame import Stage
+from runtime.stages import papers
+from runtime.stages.consolidate import Consolidate
+from runtime.stages.regions import Regions
+from runtime.stages.relabel import Relabel
+from runtime.stages.segment import Refine
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    stages: tuple[Stage, ...]
+    threshold: float = THRESHOLD
+    detail: int = 1  # a large JPEG is decoded at no less than this many times the canvas
+    templates: tuple[str, ...] = ()  # for CLIP's text; none means the bundle's own
+    synonyms: bool = True
+
+    @property
+    def parts(self) -> list[str]:
+        return list(dict.fromkeys(part for stage in self.stages for part in stage.parts))
+
+
+_FAST = (Regions("rpn"),)
+_BALANCED = (*_FAST, Regions("detector"))
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        Preset("fast", (*_FAST, Consolidate())),
+        Preset("balanced", (*_BALANCED, Consolidate())),
+        Preset("accurate", (*_BALANCED, Consolidate(), Relabel(), Refine()), detail=2),
+        Preset(
+            "duce",
+            (papers.DuceRegions(), papers.CentreClusters(), papers.Suppress()),
+            0.0,
+            templates=papers.DUCE_TEMPLATES,
+        ),
+        Preset("cooperative", (papers.KnownAndBackground(), papers.SegmentAll()), 0.0, detail=2),
+    )
+}
+
+
+def choose_preset(bundle: Bundle, preset: str | Preset | None) -> Preset:
+    """The preset that was asked for, once the bundle is known to have its parts."""
+    if preset is None:
+        preset = "balanced" if "detector" in bundle.parts else "fast"
+    if not isinstance(preset, Preset):
+        if preset not in PRESETS:
+            raise InputError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
+        preset = PRESETS[preset]
+    for part in preset.parts:
+        bundle.part(part)
+    return preset

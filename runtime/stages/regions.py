@@ -1,0 +1,116 @@
+"""Candidates from a box source, labelled by CLIP's region head."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from box_kernels import shortlist
+from runtime.backends.contract import Plan, Step
+from runtime.calibration import fitted, logit, sigmoid
+from runtime.frame import Candidates, Frame
+from runtime.matching import SAME_MEANING, KnownClasses
+from runtime.shapes import REGIONS
+
+_LABELS = 4  # open classes that one box may take
+_KNOWN_FLOOR = 0.02  # a known class is considered from this probability
+
+
+class Evidence(NamedTuple):
+    """What is known about N pairs of a box and a class."""
+
+    boxes: np.ndarray  # (N, 4) in the picture's pixels
+    rows: np.ndarray  # (N,) the vocabulary's rows
+    features: (
+        np.ndarray
+    )  # (N, F): CLIP's log-probability, the objectness cues' logits, the known class's logit
+    known: np.ndarray  # (N,) bool: the source was trained on the class
+    open: np.ndarray  # (N,) bool: the class has a description that the source was not trained on
+
+
+@dataclass(frozen=True)
+class Regions:
+    """Runs the `source` part and scores its boxes, in one round trip.
+
+    "rpn" must come first in a preset, because its graph also makes the features that the region head reads.
+    """
+
+    source: str
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return "text", "rpn", self.source
+
+    def __call__(self, frame: Frame, found: Candidates) -> Candidates:
+        evidence = self.evidence(frame)
+        scores = score(evidence, fitted()["sources"][self.source])
+        return found.with_source(evidence.boxes, scores, evidence.rows, evidence.known)
+
+    def evidence(self, frame: Frame) -> Evidence:
+        graph, classes = frame.graph(self.source), len(frame.vocabulary.ids)
+        canvas, chunks = frame.canvas(graph), frame.models.lexicon.chunks(frame.vocabulary)
+        frame.lane.hold(chunks.tensors)
+        plan = _plan(graph, frame.graph("regions"), chunks.count)
+        boxes, cues, trained, *matches = frame.lane.run(plan, canvas.pixels)
+        logits, background = np.ascontiguousarray(np.concatenate(matches, 2)[..., :classes])
+
+        known = known_classes(frame, self.source)
+        probability = np.zeros((REGIONS, classes), np.float32)
+        is_known = np.zeros(classes, bool)
+        if len(known.rows):
+            probability[:, known.rows] = np.maximum.reduceat(trained[:, known.columns], known.starts, 1)
+            is_known[known.rows] = True
+        regions, rows, odds = shortlist(
+            logits, background, probability > _KNOWN_FLOOR, chunks.meanings, SAME_MEANING, _LABELS
+        )
+        features = np.empty((len(rows), 2 + cues.shape[1]), np.float32)
+        features[:, 0] = np.log(sigmoid(odds))
+        features[:, 1:-1] = logit(cues)[regions]
+        features[:, -1] = logit(probability[regions, rows])
+        boxes = frame.clip(boxes * canvas.extent)[regions]
+        return Evidence(boxes, rows, features, is_known[rows], known.also_open[rows])
+
+
+def score(evidence: Evidence, weights: dict[str, list[float]]) -> np.ndarray:
+    """Calibrated scores (N,). `weights` has one weight a feature and then a bias, for "known" and "open"."""
+    both = np.array([weights["known"], weights["open"]], np.float32)
+    known, opened = np.einsum("nf,pf->pn", evidence.features, both[:, :-1]) + both[:, -1:]
+    return sigmoid(
+        np.maximum(np.where(evidence.known, known, -np.inf), np.where(evidence.open, opened, -np.inf))
+    )
+
+
+def known_classes(frame: Frame, source: str) -> KnownClasses:
+    part, lexicon = frame.models.bundle.part(source), frame.models.lexicon
+    return frame.vocabulary.derived(
+        (lexicon.key, part.recipe), lambda: lexicon.known(frame.vocabulary, part.info["classes"])
+    )
+
+
+def propose(frame: Frame) -> np.ndarray:
+    """Run the backbone. Returns the RPN's first-stage proposals (300, 4) in the picture's pixels, best first."""
+    graph = frame.graph("rpn")
+    canvas = frame.canvas(graph)
+    (proposals,) = frame.lane.run(Plan((Step(graph),), ("pixels",), ("proposals",)), canvas.pixels)
+    return frame.clip(proposals * canvas.extent)
+
+
+def embed(frame: Frame, boxes: np.ndarray) -> np.ndarray:
+    """Unit embeddings (N, D) of any boxes in the picture's pixels. The backbone must have run."""
+    frame.lane.hold(frame.models.lexicon.columns)
+    plan = Plan((Step(frame.graph("regions")),), ("boxes",), ("embeddings",))
+    padded = np.zeros((-(-len(boxes) // REGIONS) * REGIONS, 4), np.float32)
+    padded[: len(boxes)] = boxes / frame.canvas(frame.graph("rpn")).extent
+    blocks = [frame.lane.run(plan, block)[0] for block in padded.reshape(-1, REGIONS, 4)]
+    return np.concatenate(blocks)[: len(boxes)]
+
+
+@cache
+def _plan(source: str, regions: str, chunks: int) -> Plan:
+    matches = [
+        Step("match", tuple((port, f"{port}/{chunk}") for port in ("words", "rivals", "match")))
+        for chunk in range(chunks)
+    ]
+    outputs = ("boxes", "objectness", "known", *(step.tensor("match") for step in matches))
+    return Plan((Step(source), Step(regions), *matches), ("pixels",), outputs)

@@ -1,0 +1,73 @@
+"""SAM: masks for boxes, and the boxes and scores that the masks suggest."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from box_kernels import leaders, srm
+from runtime.backends.contract import Plan, Step
+from runtime.frame import Candidates, Frame
+from runtime.masks import Patch
+
+_ENCODE = Plan((Step("sam_encoder"),), ("pixels",), ())
+_DECODE = Plan((Step("sam_decoder"),), ("corners",), ("mask_logits", "mask_quality"))
+_MARGIN = 0.1  # how far a mask may reach past its box, in box sizes
+_SAME_BOX = 0.9  # the labels of one object share one mask
+_MASK_WEIGHT = 0.5
+
+
+def segment(frame: Frame, boxes: np.ndarray) -> tuple[list[Patch], np.ndarray]:
+    """The mask of each box (N, 4), and SAM's estimate (N,) of its IoU. The picture is encoded once."""
+    if len(boxes) == 0:
+        return [], np.empty(0, np.float32)
+    bundle = frame.models.bundle
+    canvas = frame.canvas("sam_encoder", bundle.part("sam").info["stretch"])
+    if not frame.segmenting:
+        frame.lane.run(_ENCODE, canvas.pixels)
+        frame.segmenting = True
+    distinct, which = np.unique(leaders(boxes, -np.arange(len(boxes)), _SAME_BOX), return_inverse=True)
+    batch = bundle.graph("sam_decoder").inputs["corners"].shape[0]
+    patches, quality = [], []
+    for start in range(0, len(distinct), batch):
+        prompts = boxes[distinct[start : start + batch]]
+        logits, estimates = frame.lane.run(_DECODE, np.resize(prompts / canvas.extent, (batch, 4)))
+        patches += [_near(grid, box, canvas.extent) for box, grid in zip(prompts, logits, strict=False)]
+        quality += estimates[: len(prompts)].tolist()
+    return [patches[index] for index in which], np.array(quality, np.float32)[which]
+
+
+def _near(grid: np.ndarray, box: np.ndarray, extent: np.ndarray) -> Patch:
+    """The cells around a box. Specks of mask far from it would otherwise stretch the refined box."""
+    cell = extent[:2] / grid.shape[::-1]
+    reach = _MARGIN * (box[2:] - box[:2]) + cell
+    corners = np.array([np.floor((box[:2] - reach) / cell), np.ceil((box[2:] + reach) / cell)])
+    corners = corners.clip(0, grid.shape[::-1]).astype(int)
+    (left, top), (right, bottom) = corners
+    return Patch(grid[top:bottom, left:right].astype(np.float16), (corners * cell).ravel())
+
+
+def refined_boxes(
+    frame: Frame, boxes: np.ndarray, patches: list[Patch], weight: float = _MASK_WEIGHT
+) -> np.ndarray:
+    """Move each box `weight` of the way to the box that spans its mask. An empty mask leaves its box alone."""
+    spans = [
+        box if (span := patch.box()) is None else span for box, patch in zip(boxes, patches, strict=True)
+    ]
+    return boxes + weight * (frame.clip(np.array(spans, np.float32).reshape(-1, 4)) - boxes)
+
+
+@dataclass(frozen=True)
+class Refine:
+    """Refines the boxes and scores (SRM) of the best `count` candidates that score at least `floor`."""
+
+    count: int = 16
+    floor: float = 0.1
+    parts = ("sam",)
+
+    def __call__(self, frame: Frame, found: Candidates) -> Candidates:
+        found = found.best()
+        count = min(self.count, int((found.scores >= self.floor).sum()))
+        patches, quality = segment(frame, found.boxes[:count])
+        found.boxes[:count] = refined_boxes(frame, found.boxes[:count], patches)
+        found.scores[:count] = srm(found.scores[:count], quality)
+        return found
