@@ -49,9 +49,7 @@ def build(options: BuildOptions) -> Bundle:
             recipe = _recipe(source, weights, options)
             part = None if options.force and name in wanted else _finished(bundle, name, recipe)
             if name in wanted:
-                log.info(
-                    "[%d/%d] %s: %s", number, len(wanted), name, "up to date" if part else source.checkpoint
-                )
+                log.info("[%d/%d] %s: %s", number, len(wanted), name, "up to date" if part else source.checkpoint)
                 part = part or _build_part(
                     bundle, name, source, recipe, Calibration(weights, options.calibration), options
                 )
@@ -101,9 +99,7 @@ def code_digest() -> str:
 
 def _recipe(source: Source, weights: str, options: BuildOptions) -> str:
     configs = [checksum(file) for file in sorted(source.files[0].glob("*config.json"))]
-    photos = options.calibration and [
-        (each.name, each.stat().st_size) for each in find_images(options.calibration)
-    ]
+    photos = options.calibration and [(each.name, each.stat().st_size) for each in find_images(options.calibration)]
     target = options.target, options.precision, target_versions(options.target)
     return digest(weights, configs, source.settings, target, photos, code_digest())
 
@@ -128,9 +124,7 @@ def _build_part(
     folder = bundle.folder / f"{name}-{recipe}-{secrets.token_hex(3)}"
     folder.mkdir()
     local = Path(source.checkpoint).exists()
-    versions = {
-        each: version(each) for each in ("torch", "onnx", "onnxscript", "open_clip_torch", "transformers")
-    }
+    versions = {each: version(each) for each in ("torch", "onnx", "onnxscript", "open_clip_torch", "transformers")}
     part = Part(
         folder=folder.name,
         recipe=recipe,

@@ -60,10 +60,7 @@ def measure_ranges(model: ir.Model, layout: Layout, spec: GraphSpec, photos: lis
     for tensors in _watch(model, list(layout.names), spec, photos):
         for kept, tensor in zip(samples, tensors, strict=True):
             kept.append(tensor.ravel()[generator.integers(tensor.size, size=_SAMPLES)])
-    return {
-        name: _best_range(np.concatenate(kept))
-        for name, kept in zip(layout.names.values(), samples, strict=True)
-    }
+    return {name: _best_range(np.concatenate(kept)) for name, kept in zip(layout.names.values(), samples, strict=True)}
 
 
 def measure_moments(model: ir.Model, layout: Layout, spec: GraphSpec) -> dict[ir.Node, np.ndarray]:
@@ -72,10 +69,7 @@ def measure_moments(model: ir.Model, layout: Layout, spec: GraphSpec) -> dict[ir
     for node in layout.layers:
         weights = constant(node.inputs[1])
         assert weights is not None
-        if (
-            weights.size // weights.shape[output_axis(node)] <= _WIDEST
-            and node.attributes.get_int("group", 1) == 1
-        ):
+        if weights.size // weights.shape[output_axis(node)] <= _WIDEST and node.attributes.get_int("group", 1) == 1:
             shapes[node] = weights.shape
     moments: dict[ir.Node, np.ndarray] = {}
     for tensors in _watch(model, [node.inputs[0] for node in shapes], spec, sample_photos()):

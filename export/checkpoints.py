@@ -47,13 +47,9 @@ def load_pretrained(kind: Any, folder: Path, **settings: Any) -> Any:
             folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **settings
         )
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot load {folder} with {kind.__name__}: {str(error).splitlines()[0]}"
-        ) from error
+        raise InputError(f"Cannot load {folder} with {kind.__name__}: {str(error).splitlines()[0]}") from error
     if report["missing_keys"]:  # transformers would fill them with random numbers
-        raise InputError(
-            f"{folder} lacks weights that its model needs, such as {min(report['missing_keys'])}."
-        )
+        raise InputError(f"{folder} lacks weights that its model needs, such as {min(report['missing_keys'])}.")
     return model.eval().requires_grad_(False)
 
 

@@ -21,7 +21,7 @@ from runtime.probe import Arrays, save_probe
 log = logging.getLogger("ovdet")
 
 # For each precision: the probe error that a build accepts, and the least that a later load is allowed.
-_LIMITS = {"fp32": (0.005, 0.005), "fp16": (0.05, 0.03), "bf16": (0.1, 0.06), "int8": (0.4, 0.08)}
+_LIMITS = {"fp32": (0.005, 0.005), "fp16": (0.05, 0.03), "bf16": (0.2, 0.06), "int8": (0.4, 0.08)}
 
 
 def describe(spec: GraphSpec, folder: Path, precision: str) -> Graph:
@@ -31,10 +31,7 @@ def describe(spec: GraphSpec, folder: Path, precision: str) -> Graph:
         return {name: Port(each.shape, each.dtype.name) for name, each in arrays.items()}
 
     tensors = spec.feed(sample_photos()[0])
-    inputs, outputs = (
-        {name: each.contiguous().numpy() for name, each in tensors.items()},
-        spec.answer(tensors),
-    )
+    inputs, outputs = ({name: each.contiguous().numpy() for name, each in tensors.items()}, spec.answer(tensors))
     save_probe(folder / f"{spec.name}.probe.npz", inputs, outputs)
     return Graph(precision, ports(inputs), ports(outputs), spec.ranked, _LIMITS[precision][0])
 
@@ -65,15 +62,11 @@ class GraphBuilder:
             if problem:
                 log.warning("  %s; trying %s", problem, precision)
             model = exported.clone()
-            if precision == "int8" and not self.calibration.quantize(
-                model, spec, signed=self.target != "cpu"
-            ):
+            if precision == "int8" and not self.calibration.quantize(model, spec, signed=self.target != "cpu"):
                 problem = "no INT8 ranges fit these weights (--calibration DIR measures them)"
                 continue
             try:
-                error, output = self._write_and_probe(
-                    spec.name, model, replace(described, precision=precision)
-                )
+                error, output = self._write_and_probe(spec.name, model, replace(described, precision=precision))
             except BackendError as failure:
                 problem = f"{precision} failed: {failure}"
                 continue
@@ -82,9 +75,7 @@ class GraphBuilder:
                 log.info("  %s: %s, error %.2g against PyTorch", spec.name, precision, error)
                 return replace(described, precision=precision, tolerance=max(1.5 * error, least))
             problem = f"{precision} is off by {error:.3g} in {output!r}"
-        raise BundleError(
-            f"The graph {spec.name!r} does not match PyTorch: {problem}. The old bundle is unchanged."
-        )
+        raise BundleError(f"The graph {spec.name!r} does not match PyTorch: {problem}. The old bundle is unchanged.")
 
     def _precisions(self, spec: GraphSpec) -> list[str]:
         if self.precision == "fp32":

@@ -38,13 +38,9 @@ def to_half(model: ir.Model) -> None:
         floats = {index: each for index, each in enumerate(inputs) if each and each.dtype in (_FLOAT, _HALF)}
         varying = [each for each in floats.values() if constant(each) is None]
         if node.op_type in _HEAVY:
-            half = not any(
-                (made := each.producer()) and made.op_type == "DequantizeLinear" for each in varying
-            )
+            half = not any((made := each.producer()) and made.op_type == "DequantizeLinear" for each in varying)
         else:
-            half = (
-                node.op_type in _FOLLOWERS and bool(varying) and all(each.dtype == _HALF for each in varying)
-            )
+            half = node.op_type in _FOLLOWERS and bool(varying) and all(each.dtype == _HALF for each in varying)
         wanted = _HALF if half else _FLOAT
         for index, value in floats.items():
             if value.dtype != wanted:

@@ -12,11 +12,15 @@ from export.models.backbone import load_clip
 from export.models.clip_parts import rpn_part, text_part
 from export.models.crops import crops_part
 from export.models.detr import detr_part
+from export.models.grounding import grounding_part
+from export.models.rcnn import RCNN_NAMES, published_weights, rcnn_part
 from export.models.sam import sam_part
 from export.options import BuildOptions
 from export.spec import PartSpec
 from runtime.bundle import Bundle
+from runtime.errors import InputError
 from runtime.presets import PRESETS
+from runtime.prompts import read_lines
 
 
 class Source(NamedTuple):
@@ -49,7 +53,14 @@ def part_source(name: str, options: BuildOptions) -> Source:
             return rpn_part(_clip(str(clip)), options.head, size, background)
 
         return Source(options.clip, [clip, options.head], size, make)
+    if name == "detector" and options.detector.partition("=")[0] in RCNN_NAMES:
+        return _rcnn_source(options)
+    if name == "open_detector":
+        folder = fetch(options.open_detector)
+        return Source(options.open_detector, [folder], size, lambda _: grounding_part(folder, size))
     if name == "detector":
+        if options.detector_classes:
+            raise InputError(f"--detector-classes is for an R-CNN: one of {', '.join(RCNN_NAMES)}.")
         folder = fetch(options.detector)
         return Source(options.detector, [folder], size, lambda _: detr_part(folder, size))
     if name == "sam":
@@ -57,3 +68,15 @@ def part_source(name: str, options: BuildOptions) -> Source:
         return Source(options.sam, [folder], options.sam_size, lambda _: sam_part(folder, options.sam_size))
     folder = fetch(options.labeller)
     return Source(options.labeller, [folder], None, lambda _: crops_part(folder))
+
+
+def _rcnn_source(options: BuildOptions) -> Source:
+    name, _, given = options.detector.partition("=")
+    file = Path(given).expanduser() if given else None
+    if options.detector_classes and not file:
+        raise InputError(f"--detector-classes names the classes of your own weights: --detector {name}=FILE.")
+    if file and not file.is_file():
+        raise InputError(f"There are no weights at {file}.")
+    classes = options.detector_classes and [cells[0] for cells in read_lines(options.detector_classes)]
+    settings = name, file, classes or None, options.size
+    return Source(name, [file or published_weights(name)], (name, settings[2:]), lambda _: rcnn_part(*settings))

@@ -46,9 +46,9 @@ def lay_out(model: ir.Model, unquantized: str) -> Layout:
             mark(first, f"{path}:in")
             if node.op_type != "Conv":
                 continue
-        elif node.op_type not in _PASSING:
-            continue
-        elif not all(each in layout.names for each in node.inputs[: 1 + (node.op_type == "Add")]):
+        elif node.op_type not in _PASSING or not all(
+            each in layout.names for each in node.inputs[: 1 + (node.op_type == "Add")]
+        ):
             continue
         layout.integer.add(node)
         result = node.outputs[0]
@@ -104,8 +104,6 @@ def to_int8(
             steps,
             np.zeros(len(steps), np.int8),
         ]
-        restored = insert_before(
-            node, "DequantizeLinear", [initializer(graph, each) for each in arrays], axis=axis
-        )
+        restored = insert_before(node, "DequantizeLinear", [initializer(graph, each) for each in arrays], axis=axis)
         restored.dtype = ir.DataType.FLOAT
         node.replace_input_with(1, restored)

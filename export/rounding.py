@@ -19,9 +19,7 @@ def round_weights(weights: np.ndarray, moments: np.ndarray | None, limit: int) -
         return weights.round().astype(np.int8)
     energy = moments.diagonal()
     order = np.argsort(-energy)
-    damped = torch.from_numpy(
-        (moments + np.diag(_DAMPING * energy + 1e-6 * energy.mean() + 1e-12))[order][:, order]
-    )
+    damped = torch.from_numpy((moments + np.diag(_DAMPING * energy + 1e-6 * energy.mean() + 1e-12))[order][:, order])
     spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(damped))).float()
     wanted = torch.from_numpy(weights.T[order])
     rounded, errors = torch.zeros_like(wanted), torch.zeros_like(wanted)

@@ -11,8 +11,8 @@ import typer
 
 from export.checkpoints import fetch
 from export.models.backbone import Backbone, load_clip
-from export.options import CLIP
 from export.models.rpn import RpnHead
+from export.options import CLIP
 from export.training.loop import train
 from export.training.teacher import add_teacher_boxes
 from export.training.views import Views

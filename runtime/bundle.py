@@ -38,9 +38,7 @@ class Graph:
     precision: str  # fp32, fp16, int8, or bf16: an fp32 file that may run in bf16
     inputs: dict[str, Port]
     outputs: dict[str, Port]
-    ranked: tuple[
-        tuple[str, ...], ...
-    ]  # groups of outputs with a row per box, in an order that rounding can change
+    ranked: tuple[tuple[str, ...], ...]  # groups of outputs with a row per box, in an order that rounding can change
     tolerance: float  # the largest probe error that counts as right
 
 

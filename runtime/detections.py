@@ -50,14 +50,10 @@ class Detections:
         rows = np.arange(len(self))[index].tolist()
         labels = [self.labels[row] for row in rows]
         masks = None if self.masks is None else self.masks.take(rows)
-        return Detections(
-            self.boxes[rows], self.scores[rows], self.class_ids[rows], labels, self.image_size, masks
-        )
+        return Detections(self.boxes[rows], self.scores[rows], self.class_ids[rows], labels, self.image_size, masks)
 
     def __repr__(self) -> str:
-        lines = [
-            f"  {each.label!r} {each.score:.2f} {[round(edge) for edge in each.box]}" for each in self[:10]
-        ]
+        lines = [f"  {each.label!r} {each.score:.2f} {[round(edge) for edge in each.box]}" for each in self[:10]]
         lines += [f"  ... and {len(self) - 10} more"] * (len(self) > 10)
         return "\n".join([f"Detections({len(self)} in {self.image_size[0]}x{self.image_size[1]})", *lines])
 
@@ -79,9 +75,7 @@ class Detections:
         """A copy of the image that was searched, with the boxes, labels and masks on it."""
         shown = read_image(image, bgr=bgr).image
         if shown.size != self.image_size:
-            raise InputError(
-                f"These detections are of a {self.image_size} image, and this one is {shown.size}."
-            )
+            raise InputError(f"These detections are of a {self.image_size} image, and this one is {shown.size}.")
         captions = [f"{each.label} {each.score:.2f}" for each in self]
         return draw(shown, self.boxes, captions, self.class_ids, self.masks)
 

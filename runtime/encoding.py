@@ -21,9 +21,7 @@ def encode_classes(models: Models, lane: Lane, classes: list[Wanted], templates:
     distinct = [classes[position] for position in first.values()]
     words = np.zeros((len(distinct), models.lexicon.embeddings.shape[1]), np.float32)
     if written := [row for row, each in enumerate(distinct) if each.phrases]:
-        words[written] = models.text("text", templates).classes(
-            lane, [distinct[row].phrases for row in written]
-        )
+        words[written] = models.text("text", templates).classes(lane, [distinct[row].phrases for row in written])
     vocabulary = Vocabulary(
         names=tuple(str(each.name) for each in classes),
         ids=np.array(list(first.values())),

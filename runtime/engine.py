@@ -81,9 +81,7 @@ class Engine:
             return self._built_in
         if isinstance(prompts, Vocabulary):
             if prompts.model != self.bundle.part("text").info["model"]:
-                raise PromptError(
-                    "This vocabulary was made for another model. Make it again with this Engine."
-                )
+                raise PromptError("This vocabulary was made for another model. Make it again with this Engine.")
             return prompts
         key: object = None
         if isinstance(prompts, list | tuple) and all(isinstance(each, str) for each in prompts):
@@ -151,9 +149,7 @@ class Engine:
             raise InputError("stream takes an iterable of images. For one image, call detect.")
         vocabulary = self.vocabulary(prompts)
         # A source may refill or close its frame as soon as it is asked for the next one.
-        owned = (
-            each.copy() if isinstance(each, np.ndarray | Image.Image | bytearray) else each for each in frames
-        )
+        owned = (each.copy() if isinstance(each, np.ndarray | Image.Image | bytearray) else each for each in frames)
         return overlapped(lambda frame: self.detect(frame, vocabulary, **options), owned)
 
     def trained_classes(self, prompts: Prompts | Vocabulary) -> set[str]:
@@ -186,9 +182,7 @@ class Engine:
     def _thresholds(self, vocabulary: Vocabulary, threshold: Threshold) -> np.ndarray:
         """The lowest score to keep for each of the vocabulary's rows."""
         if not isinstance(threshold, Mapping):
-            return np.full(
-                len(vocabulary.ids), _checked(self.preset.threshold if threshold is None else threshold)
-            )
+            return np.full(len(vocabulary.ids), _checked(self.preset.threshold if threshold is None else threshold))
         names = vocabulary.derived(
             "names", lambda: np.array([clean(vocabulary.names[each]) for each in vocabulary.ids])
         )

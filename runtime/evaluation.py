@@ -23,25 +23,22 @@ def unseen(dataset: CocoSet, bundle: Bundle) -> CocoSet:
     seen = set(bundle.part("rpn").info["seen"])
     images = [image for image in dataset.images if image.path.stem not in seen]
     if not images:
-        raise InputError(
-            "The set has no image that the head was not trained on, so there is nothing to score."
-        )
+        raise InputError("The set has no image that the head was not trained on, so there is nothing to score.")
     if left_out := len(dataset.images) - len(images):
         logging.getLogger("ovdet").warning("Leaving out %d images that the head was trained on.", left_out)
     return replace(dataset, images=images)
 
 
-def detect_all(engine: Engine, dataset: CocoSet, **options: Any) -> list[Detections]:
-    """Every image's best detections with no threshold: 100, or 300 under LVIS's protocol."""
-    options = {"threshold": 0.0, "max_detections": _most(dataset)} | options
-    results = engine.stream([image.path for image in dataset.images], dataset.classes, **options)
-    return list(tqdm(results, total=len(dataset.images), unit="image", leave=False, disable=None))
-
-
 def evaluate(engine: Engine, dataset: CocoSet, **options: Any) -> dict[str, float]:
-    """AP over all detections; recall and precision over those that pass the preset's threshold."""
+    """Every image's best detections, with no threshold, scored by `score`."""
     dataset = unseen(dataset, engine.bundle)
-    results = detect_all(engine, dataset, **options)
+    paths = [image.path for image in dataset.images]
+    results = engine.stream(paths, dataset.classes, threshold=0.0, max_detections=most(dataset), **options)
+    return score(engine, dataset, list(tqdm(results, total=len(paths), unit="image", leave=False, disable=None)))
+
+
+def score(engine: Engine, dataset: CocoSet, results: Sequence[Detections]) -> dict[str, float]:
+    """AP over all detections; recall and precision over those that pass the preset's threshold."""
     figures = {"images": len(results)} | average_precision(dataset, results)
     if dataset.federated:
         trained = engine.trained_classes(dataset.classes)
@@ -62,49 +59,33 @@ def average_precision(
     """COCO's box AP, AP50 and small-object AP, in percent, over all classes or the given ones."""
     categories = [category["id"] for category in dataset.labels["categories"]]
     records = [
-        {
-            "image_id": image.id,
-            "category_id": categories[each.class_id],
-            "bbox": xywh(each.box),
-            "score": each.score,
-        }
+        {"image_id": image.id, "category_id": categories[each.class_id], "bbox": xywh(each.box), "score": each.score}
         for image, found in zip(dataset.images, results, strict=True)
         for each in found
     ]
     if not records:
         return {"AP": 0.0, "AP50": 0.0, "AP small": 0.0}
     boxes_only = [
-        {
-            "id": number,
-            "area": each.get("area", each["bbox"][2] * each["bbox"][3]),
-            "iscrowd": each.get("iscrowd", 0),
-        }
+        {"id": number, "area": each.get("area", each["bbox"][2] * each["bbox"][3]), "iscrowd": each.get("iscrowd", 0)}
         | {key: each[key] for key in ("image_id", "category_id", "bbox")}
         for number, each in enumerate(dataset.labels["annotations"], 1)
     ]
     truth = COCO(
-        {key: copy.deepcopy(dataset.labels[key]) for key in ("images", "categories")}
-        | {"annotations": boxes_only}
+        {key: copy.deepcopy(dataset.labels[key]) for key in ("images", "categories")} | {"annotations": boxes_only}
     )
     scorer = COCOeval_faster(truth, truth.loadRes(records), "bbox", lvis_style=dataset.federated)
     scorer.params.imgIds = [image.id for image in dataset.images]
-    scorer.params.maxDets = [_most(dataset)]
+    scorer.params.maxDets = [most(dataset)]
     if class_ids is not None:
         scorer.params.catIds = [categories[index] for index in class_ids]
     scorer.evaluate()
     scorer.accumulate()
-    precision = scorer.eval["precision"][
-        ..., -1
-    ]  # by IoU, recall, class and area; -1 where there is no true box
+    precision = scorer.eval["precision"][..., -1]  # by IoU, recall, class and area; -1 where there is no true box
 
     def mean(values: np.ndarray) -> float:
         return 100 * float(values[values >= 0].mean()) if (values >= 0).any() else 0.0
 
-    return {
-        "AP": mean(precision[..., 0]),
-        "AP50": mean(precision[0, ..., 0]),
-        "AP small": mean(precision[..., 1]),
-    }
+    return {"AP": mean(precision[..., 0]), "AP50": mean(precision[0, ..., 0]), "AP small": mean(precision[..., 1])}
 
 
 def match(image: LabelledImage, boxes: np.ndarray, class_ids: np.ndarray, iou: float) -> np.ndarray:
@@ -128,11 +109,10 @@ def recall_precision(dataset: CocoSet, results: Sequence[Detections], iou: float
 def box_recall(dataset: CocoSet, boxes: Sequence[np.ndarray], iou: float) -> float:
     """The share of true boxes that some box overlaps by `iou`, whatever its class."""
     pairs = zip(dataset.images, boxes, strict=True)
-    covered = np.concatenate(
-        [(pairwise_iou(image.boxes[~image.crowd], own) >= iou).any(1) for image, own in pairs]
-    )
+    covered = np.concatenate([(pairwise_iou(image.boxes[~image.crowd], own) >= iou).any(1) for image, own in pairs])
     return float(covered.sum() / max(len(covered), 1))
 
 
-def _most(dataset: CocoSet) -> int:
+def most(dataset: CocoSet) -> int:
+    """How many detections of an image its set's protocol counts."""
     return 300 if dataset.federated else 100

@@ -65,10 +65,7 @@ class Frame:
         if key not in self._canvases:
             own_width, own_height = self.picture.size
             wider = (own_width / own_height) / (width / height)
-            used = (
-                max(round(width * min(wider * stretch, 1)), 1),
-                max(round(height * min(stretch / wider, 1)), 1),
-            )
+            used = (max(round(width * min(wider * stretch, 1)), 1), max(round(height * min(stretch / wider, 1)), 1))
             pixels = self.picture.resized(used)
             if used != (width, height):
                 shown, pixels = pixels, np.full((height, width, 3), _PADDING, np.uint8)
@@ -104,9 +101,7 @@ class Candidates(NamedTuple):
     def joined(self, other: "Candidates") -> "Candidates":
         return Candidates(*map(np.concatenate, zip(self, other, strict=True)))
 
-    def with_source(
-        self, boxes: np.ndarray, scores: np.ndarray, rows: np.ndarray, known: np.ndarray
-    ) -> "Candidates":
+    def with_source(self, boxes: np.ndarray, scores: np.ndarray, rows: np.ndarray, known: np.ndarray) -> "Candidates":
         """These candidates and those of one more source, less its boxes that have no area."""
         source = np.full(len(rows), self.source.max(initial=-1) + 1)
         added = Candidates(boxes, scores.astype(np.float32, copy=False), rows, known, source)

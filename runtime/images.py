@@ -52,9 +52,7 @@ def read_image(image: ImageLike | Picture, *, bgr: bool = False, at_least: int |
     if bgr:
         raise ImageError("bgr=True is for arrays only: files and PIL images know their own channel order.")
     if not isinstance(image, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
-        raise ImageError(
-            f"An image is a path, bytes, a PIL image or a uint8 array, not a {type(image).__name__}."
-        )
+        raise ImageError(f"An image is a path, bytes, a PIL image or a uint8 array, not a {type(image).__name__}.")
     name = os.fsdecode(image) if isinstance(image, str | os.PathLike) else "the image"
     try:
         if isinstance(image, Image.Image):
@@ -64,9 +62,7 @@ def read_image(image: ImageLike | Picture, *, bgr: bool = False, at_least: int |
     except Image.UnidentifiedImageError as error:
         raise ImageError(f"Cannot read {name}: it is not a whole {', '.join(_FORMATS)} file.") from error
     except Image.DecompressionBombError as error:
-        raise ImageError(
-            f"Cannot read {name}: it is past the limit of {MAX_PIXELS:,} pixels. Shrink it."
-        ) from error
+        raise ImageError(f"Cannot read {name}: it is past the limit of {MAX_PIXELS:,} pixels. Shrink it.") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise ImageError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
@@ -91,9 +87,7 @@ def _check_size(width: int, height: int) -> None:
 
 def _from_array(array: np.ndarray, bgr: bool) -> Picture:
     if array.dtype.kind != "u" or array.itemsize > 2:
-        raise ImageError(
-            f"An image array must be uint8, not {array.dtype}. Scale it to 0-255 and convert it."
-        )
+        raise ImageError(f"An image array must be uint8, not {array.dtype}. Scale it to 0-255 and convert it.")
     if array.ndim not in (2, 3) or (array.ndim == 3 and array.shape[2] not in (1, 3, 4)):
         first = array.ndim == 3 and array.shape[0] in (1, 3, 4)
         hint = " It looks channel-first: pass array.transpose(1, 2, 0)." if first else ""
@@ -106,9 +100,7 @@ def _from_array(array: np.ndarray, bgr: bool) -> Picture:
     if channels == 3 and not bgr:
         return Picture(array, size)
     mode, layout = {1: ("L", "L"), 3: ("RGB", "BGR"), 4: ("RGBA", "BGRA" if bgr else "RGBA")}[channels]
-    return Picture(
-        _to_rgb(Image.frombytes(mode, size, np.ascontiguousarray(array).data, "raw", layout)), size
-    )
+    return Picture(_to_rgb(Image.frombytes(mode, size, np.ascontiguousarray(array).data, "raw", layout)), size)
 
 
 def _from_pil(image: Image.Image, at_least: int | None) -> Picture:

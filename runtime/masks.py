@@ -53,9 +53,7 @@ class Masks:
             return (0, 0), np.zeros((0, 0), bool)
         grid = Image.fromarray(logits.astype(np.float32))
         shown = ((np.array([low, high]) - window[:2]) / (window[2:] - window[:2])).clip(0, 1) * grid.size
-        grown = grid.resize(
-            tuple((high - low).tolist()), Image.Resampling.BILINEAR, tuple(shown.ravel().tolist())
-        )
+        grown = grid.resize(tuple((high - low).tolist()), Image.Resampling.BILINEAR, tuple(shown.ravel().tolist()))
         return tuple(low.tolist()), np.asarray(grown) > 0
 
     def take(self, indices: Sequence[int]) -> "Masks":

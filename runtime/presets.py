@@ -1,6 +1,6 @@
 """A preset is data: the stages to run, in order, and their settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runtime.bundle import Bundle
 from runtime.calibration import THRESHOLD
@@ -8,9 +8,12 @@ from runtime.errors import InputError
 from runtime.frame import Stage
 from runtime.stages import papers
 from runtime.stages.consolidate import Consolidate
+from runtime.stages.grounding import Grounding
 from runtime.stages.regions import Regions
 from runtime.stages.relabel import Relabel
 from runtime.stages.segment import Refine
+
+_OPTIONAL_PARTS = {"open_detector"}  # a stage that needs one runs only if the bundle has it
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,9 @@ class Preset:
 
     @property
     def parts(self) -> list[str]:
-        return list(dict.fromkeys(part for stage in self.stages for part in stage.parts))
+        """The parts that a bundle must have."""
+        parts = dict.fromkeys(part for stage in self.stages for part in stage.parts)
+        return [part for part in parts if part not in _OPTIONAL_PARTS]
 
 
 _FAST = (Regions("rpn"),)
@@ -34,14 +39,16 @@ PRESETS = {
     for preset in (
         Preset("fast", (*_FAST, Consolidate())),
         Preset("balanced", (*_BALANCED, Consolidate())),
-        Preset("accurate", (*_BALANCED, Consolidate(), Relabel(), Refine()), detail=2),
+        Preset("accurate", (*_BALANCED, Grounding(), Consolidate(), Relabel(), Refine()), detail=2),
         Preset(
             "duce",
             (papers.DuceRegions(), papers.CentreClusters(), papers.Suppress()),
             0.0,
             templates=papers.DUCE_TEMPLATES,
         ),
-        Preset("cooperative", (papers.KnownAndBackground(), papers.SegmentAll()), 0.0, detail=2),
+        Preset(
+            "cooperative", (papers.KnownAndBackground(), Grounding(captions=None), papers.SegmentAll()), 0.0, detail=2
+        ),
     )
 }
 
@@ -56,4 +63,5 @@ def choose_preset(bundle: Bundle, preset: str | Preset | None) -> Preset:
         preset = PRESETS[preset]
     for part in preset.parts:
         bundle.part(part)
-    return preset
+    stages = (stage for stage in preset.stages if bundle.parts.keys() >= set(stage.parts))
+    return replace(preset, stages=tuple(stages))

@@ -48,8 +48,6 @@ def probe_error(
         errors[boxes] = 1 - float(iou[np.arange(len(best)), closest].mean())
     for name, (wanted, got) in pairs.items():
         wanted = wanted.astype(np.float64)
-        errors.setdefault(
-            name, float(np.sqrt(np.square(got - wanted).sum() / (np.square(wanted).sum() + 1e-12)))
-        )
+        errors.setdefault(name, float(np.sqrt(np.square(got - wanted).sum() / (np.square(wanted).sum() + 1e-12))))
     worst = max(errors, key=errors.__getitem__)
     return errors[worst], worst

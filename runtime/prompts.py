@@ -55,17 +55,11 @@ def parse_prompts(prompts: Prompts) -> list[Wanted]:
     if isinstance(prompts, Mapping):
         classes = [_described(name, descriptions) for name, descriptions in prompts.items()]
     else:
-        classes = [
-            Wanted(name, (clean(name),)) for name in ([prompts] if isinstance(prompts, str) else prompts)
-        ]
+        classes = [Wanted(name, (clean(name),)) for name in ([prompts] if isinstance(prompts, str) else prompts)]
     if not classes:
-        raise PromptError(
-            "The prompt list is empty. Give at least one prompt, or none at all to label everything."
-        )
+        raise PromptError("The prompt list is empty. Give at least one prompt, or none at all to label everything.")
     if len(classes) > MAX_CLASSES:
-        raise PromptError(
-            f"{len(classes):,} classes are past the limit of {MAX_CLASSES:,}. Split the vocabulary."
-        )
+        raise PromptError(f"{len(classes):,} classes are past the limit of {MAX_CLASSES:,}. Split the vocabulary.")
     return classes
 
 
@@ -80,6 +74,15 @@ def _described(name: str, descriptions: Description | Iterable[Description]) -> 
 
 def read_prompts(path: str | os.PathLike[str]) -> dict[str, list[str]]:
     """Read a UTF-8 file with one class a line: its name, then any synonyms. Lines that start with # are notes."""
+    classes: dict[str, list[str]] = {}
+    names: dict[str, str] = {}
+    for cells in read_lines(path):
+        classes.setdefault(names.setdefault(clean(cells[0]), cells[0]), []).extend(cells)
+    return classes
+
+
+def read_lines(path: str | os.PathLike[str]) -> list[list[str]]:
+    """The names on each line of a class file."""
     try:
         text = Path(path).read_text("utf-8-sig")
         lines = [line.strip() for line in re.sub(r"[;|\t]|:\s", ",", text).splitlines()]
@@ -87,12 +90,8 @@ def read_prompts(path: str | os.PathLike[str]) -> dict[str, list[str]]:
     except UnicodeDecodeError as error:
         raise PromptError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from error
     except (OSError, csv.Error) as error:
-        raise PromptError(f"Cannot read the prompts in {path}: {error}") from error
-    classes: dict[str, list[str]] = {}
-    names: dict[str, str] = {}
-    for row in rows:
-        if cells := [cell.strip() for cell in row if cell.strip()]:
-            classes.setdefault(names.setdefault(clean(cells[0]), cells[0]), []).extend(cells)
-    if not classes:
-        raise PromptError(f"{path} has no prompts. Write one class a line.")
-    return classes
+        raise PromptError(f"Cannot read the classes in {path}: {error}") from error
+    rows = [cells for row in rows if (cells := [cell.strip() for cell in row if cell.strip()])]
+    if not rows:
+        raise PromptError(f"{path} has no classes. Write one class a line.")
+    return rows

@@ -17,11 +17,7 @@ class Detector:
     """The actor: a batch of rows in, and the same rows out with `detections` and `error` for the image."""
 
     def __init__(
-        self,
-        prompts: Prompts | Vocabulary | None,
-        column: str,
-        engine: dict[str, Any],
-        options: dict[str, Any],
+        self, prompts: Prompts | Vocabulary | None, column: str, engine: dict[str, Any], options: dict[str, Any]
     ) -> None:
         self._engine, self._column, self._options = Engine(**engine), column, options
         self._vocabulary = self._engine.vocabulary(prompts)

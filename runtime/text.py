@@ -16,12 +16,8 @@ from runtime.cache import cache_folder
 from runtime.errors import PromptError
 from runtime.shapes import PACK
 
-TEMPLATES = [
-    "a photo of a {}.",
-    "a photo of the {}.",
-    "a close-up photo of a {}.",
-    "a cropped photo of a {}.",
-]
+# The best of twelve, picked one at a time on held-out training images. A fourth added nothing.
+TEMPLATES = ["this is a photo of a {}", "there is a {} in the scene.", "a close-up photo of a {}."]
 
 _IN_MEMORY, _ON_DISK = 4096, 50_000  # phrases
 _BATCH = 512
@@ -81,9 +77,7 @@ class TextEncoder:
         self._bundle, self._part = bundle, bundle.part(part)
         self._templates = list(templates or self._part.info["templates"])
         self._graph = next(name for name in self._part.graphs if name.endswith("text"))
-        self._key = digest(
-            self._part.info["model"], self._templates, self._part.graphs[self._graph].precision
-        )
+        self._key = digest(self._part.info["model"], self._templates, self._part.graphs[self._graph].precision)
         self._memory: dict[str, np.ndarray] = {}
         self._lock = threading.Lock()
 
@@ -149,9 +143,7 @@ class TextEncoder:
         found = {}
         with suppress(OSError, sqlite3.Error), closing(self._database()) as database:
             for phrase in phrases:
-                for (blob,) in database.execute(
-                    "SELECT embedding FROM phrases WHERE key = ?", [digest(phrase)]
-                ):
+                for (blob,) in database.execute("SELECT embedding FROM phrases WHERE key = ?", [digest(phrase)]):
                     found[phrase] = np.frombuffer(blob, np.float32)
         return found
 
@@ -160,9 +152,7 @@ class TextEncoder:
         rows = [(digest(phrase), embedding.tobytes()) for phrase, embedding in encoded.items()]
         with suppress(OSError, sqlite3.Error), closing(self._database()) as database, database:
             database.executemany("INSERT OR IGNORE INTO phrases VALUES (?, ?)", rows)
-            database.execute(
-                "DELETE FROM phrases WHERE rowid <= (SELECT max(rowid) FROM phrases) - ?", [_ON_DISK]
-            )
+            database.execute("DELETE FROM phrases WHERE rowid <= (SELECT max(rowid) FROM phrases) - ?", [_ON_DISK])
 
 
 def load_tokenizer(bundle: Bundle, part: Part) -> Tokenizer:

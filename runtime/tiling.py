@@ -65,19 +65,12 @@ def _join_pieces(cut: Candidates, whole: Candidates) -> Candidates:
                 boxes = cut.boxes[pieces]
                 shared = _shared_sides(box, boxes)
                 spanned = np.maximum(box[2:], boxes[:, 2:]) - np.minimum(box[:2], boxes[:, :2])
-                continues = (
-                    (shared.min(1) > 0) & ((shared / spanned).max(1) > 0.6) & kept[pieces] & (pieces > piece)
-                )
-                continues &= ~np.isin(cut.source[pieces], tiles) & (
-                    cut.scores[pieces] > 0.3 * cut.scores[piece]
-                )
+                continues = (shared.min(1) > 0) & ((shared / spanned).max(1) > 0.6) & kept[pieces] & (pieces > piece)
+                continues &= ~np.isin(cut.source[pieces], tiles) & (cut.scores[pieces] > 0.3 * cut.scores[piece])
                 if not continues.any():
                     break
                 other = pieces[continues.argmax()]
-                box[:2], box[2:] = (
-                    np.minimum(box, cut.boxes[other])[:2],
-                    np.maximum(box, cut.boxes[other])[2:],
-                )
+                box[:2], box[2:] = (np.minimum(box, cut.boxes[other])[:2], np.maximum(box, cut.boxes[other])[2:])
                 kept[other] = False
                 tiles.append(cut.source[other])
     return cut.take(kept)
@@ -95,9 +88,7 @@ def segment_tiles(frame: Frame, windows: np.ndarray, boxes: np.ndarray) -> list[
     for index in np.unique(chosen):
         rows, offset = np.flatnonzero(chosen == index), np.tile(windows[index, :2], 2).astype(np.float32)
         found, _ = segment(_window_frame(frame, windows[index]) if index else frame, boxes[rows] - offset)
-        patches |= {
-            row: Patch(each.logits, each.window + offset) for row, each in zip(rows, found, strict=True)
-        }
+        patches |= {row: Patch(each.logits, each.window + offset) for row, each in zip(rows, found, strict=True)}
     return [patches[row] for row in range(len(boxes))]
 
 

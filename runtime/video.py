@@ -33,12 +33,7 @@ class Video:
         if isinstance(source, int):
             self._capture = cv2.VideoCapture(source)
         else:
-            limits = [
-                cv2.CAP_PROP_OPEN_TIMEOUT_MSEC,
-                _TIMEOUT_MS,
-                cv2.CAP_PROP_READ_TIMEOUT_MSEC,
-                _TIMEOUT_MS,
-            ]
+            limits = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, _TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, _TIMEOUT_MS]
             address = str(source.absolute()) if isinstance(source, Path) else source
             self._capture = cv2.VideoCapture(address, cv2.CAP_FFMPEG, limits)
         if not self._capture.isOpened():
@@ -60,9 +55,7 @@ class Video:
         finally:
             self._capture.release()
         if count == 0 or count < 0.9 * self.length - 2:  # some containers only estimate their length
-            raise ImageError(
-                f"{self.name} ends after {count} of {self.length or 'its'} frames: it is damaged."
-            )
+            raise ImageError(f"{self.name} ends after {count} of {self.length or 'its'} frames: it is damaged.")
 
     def _newest(self) -> Generator[np.ndarray]:
         waiting: Queue[np.ndarray | ImageError | None] = Queue()
@@ -105,9 +98,7 @@ class VideoWriter:
         if self._writer is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             codec = cv2.VideoWriter.fourcc(*"mp4v")
-            self._writer = cv2.VideoWriter(
-                str(partial_path(self._path)), codec, self._rate, frame.shape[1::-1]
-            )
+            self._writer = cv2.VideoWriter(str(partial_path(self._path)), codec, self._rate, frame.shape[1::-1])
             if not self._writer.isOpened():
                 raise OSError(f"Cannot write a video to {self._path}. Use a .mp4, .mov, .mkv or .avi name.")
         self._writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))

@@ -49,17 +49,10 @@ class Vocabulary:
         return self._derived[key]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        header = {
-            "format": VOCABULARY_FORMAT,
-            "model": self.model,
-            "names": self.names,
-            "phrases": self.phrases,
-        }
+        header = {"format": VOCABULARY_FORMAT, "model": self.model, "names": self.names, "phrases": self.phrases}
         partial = Path(f"{os.fspath(path)}.partial")
         with partial.open("wb") as file:
-            np.savez(
-                file, header=json.dumps(header).encode(), ids=self.ids, words=self.words, looks=self.looks
-            )
+            np.savez(file, header=json.dumps(header).encode(), ids=self.ids, words=self.words, looks=self.looks)
         partial.replace(path)
 
     @classmethod

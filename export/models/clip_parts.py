@@ -111,9 +111,7 @@ def rpn_part(clip: Any, head_file: Path, size: int, background: np.ndarray) -> P
                 ranked=(SOURCE_OUTPUTS, ("proposals",)),
                 unquantized=r"resnet\.conv1$|head\.(dense|context|shape|locate|name)",
             ),
-            GraphSpec(
-                f"regions_{side}", regions, partial(cells, canvas), ("embeddings", "background"), "int8"
-            ),
+            GraphSpec(f"regions_{side}", regions, partial(cells, canvas), ("embeddings", "background"), "int8"),
         ]
 
     def chunk(photo: Image.Image) -> dict[str, Tensor]:

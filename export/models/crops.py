@@ -52,14 +52,10 @@ def _load(folder: Path, tokenizer: Tokenizer) -> _Towers:
         size = settings["size"] if isinstance(settings["size"], int) else settings["size"][0]
         normalize = Normalize(settings["mean"], settings["std"])
         padding = 0 if model.logit_bias is None else tokenizer.token_to_id("</s>") or 0
-        return _Towers(
-            model, model.encode_image, model.encode_text, normalize, size, model.context_length, padding
-        )
+        return _Towers(model, model.encode_image, model.encode_text, normalize, size, model.context_length, padding)
     model = load_pretrained(AutoModel, folder)
     if not hasattr(model, "logit_scale"):
-        raise InputError(
-            f"--labeller needs a CLIP or SigLIP checkpoint, and {folder} is a {type(model).__name__}."
-        )
+        raise InputError(f"--labeller needs a CLIP or SigLIP checkpoint, and {folder} is a {type(model).__name__}.")
     return _Towers(
         model,
         lambda image: model.get_image_features(pixel_values=image).pooler_output,

@@ -36,16 +36,12 @@ class DetrSource(nn.Module):
             probabilities = logits.sigmoid()
             objectness = probabilities.amax(1, keepdim=True)
         boxes = box_convert(output.pred_boxes[0].float(), "cxcywh", "xyxy").clamp(0, 1)
-        return source_rows(boxes, objectness, probabilities.index_select(1, self.columns))
+        return source_rows(boxes, objectness, probabilities.index_select(1, self.columns), objectness[:, 0])
 
 
 def detr_part(folder: Path, size: int) -> PartSpec:
     model = load_pretrained(AutoModelForObjectDetection, folder)
-    names = {
-        index: name
-        for index, name in sorted(model.config.id2label.items())
-        if name.strip() not in ("N/A", "")
-    }
+    names = {index: name for index, name in sorted(model.config.id2label.items()) if name.strip() not in ("N/A", "")}
     if all(name.startswith("LABEL_") for name in names.values()):
         raise InputError(f"The detector in {folder} has no class names. Set id2label in its config.json.")
     module = DetrSource(model, Normalize(*pixel_statistics(folder)), list(names)).eval()
@@ -61,4 +57,4 @@ def detr_part(folder: Path, size: int) -> PartSpec:
         )
         for side, canvas in canvases(size).items()
     ]
-    return PartSpec(graphs, {"classes": list(names.values())})
+    return PartSpec(graphs, {"classes": list(names.values()), "paper_outputs": SOURCE_OUTPUTS})

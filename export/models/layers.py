@@ -86,10 +86,10 @@ def to_unit(boxes: Tensor, pixels: Tensor) -> Tensor:
     return (boxes / sides).clamp(0, 1)
 
 
-def source_rows(boxes: Tensor, objectness: Tensor, known: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Bring a source's outputs to exactly REGIONS rows: keep the likeliest objects, or add empty boxes."""
+def source_rows(boxes: Tensor, objectness: Tensor, known: Tensor, order: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Bring a source's outputs to exactly REGIONS rows: keep those highest in `order`, or add empty boxes."""
     if len(boxes) > REGIONS:
-        best = objectness[:, 0].topk(REGIONS).indices
+        best = order.topk(REGIONS).indices
         return boxes.index_select(0, best), objectness.index_select(0, best), known.index_select(0, best)
     missing = (0, 0, 0, REGIONS - len(boxes))
     return functional.pad(boxes, missing), functional.pad(objectness, missing), functional.pad(known, missing)

@@ -46,9 +46,7 @@ class Refined(NamedTuple):
 
 def _conv(inputs: int, outputs: int = WIDTH, kernel: int = 3, stride: int = 1) -> nn.Module:
     return nn.Sequential(
-        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False),
-        nn.BatchNorm2d(outputs),
-        nn.ReLU(),
+        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()
     )
 
 
@@ -67,9 +65,7 @@ class _Context(nn.Module):
         self.norm = nn.LayerNorm(width)
         self.mix = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
-        self.feed = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width)
-        )
+        self.feed = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
 
     def forward(self, feature: Tensor) -> Tensor:
         tokens = feature.flatten(2).transpose(1, 2)
@@ -111,9 +107,7 @@ class RpnHead(nn.Module):
 
     def forward(self, maps: Sequence[Tensor]) -> Dense:
         """Run the first stage on the backbone's three maps."""
-        fine, middle, coarse = (
-            layer(self.dropout(each)) for layer, each in zip(self.lateral, maps, strict=True)
-        )
+        fine, middle, coarse = (layer(self.dropout(each)) for layer, each in zip(self.lateral, maps, strict=True))
         coarse = self.top(self.context(coarse))
         middle = self.down[1](middle + functional.interpolate(coarse, scale_factor=2.0))
         fine = self.down[0](fine + functional.interpolate(middle, scale_factor=2.0))

@@ -37,11 +37,7 @@ class SamEncoder(nn.Module):
         finest, fine, coarse = model.vision_encoder(image).fpn_hidden_states
         side = coarse.shape[-1]
         fine = model.mask_decoder.conv_s1(fine).reshape(-1, side, 2, side, 2).permute(1, 3, 2, 4, 0)
-        finest = (
-            model.mask_decoder.conv_s0(finest)
-            .reshape(-1, side, 2, 2, side, 2, 2)
-            .permute(1, 4, 2, 5, 3, 6, 0)
-        )
+        finest = model.mask_decoder.conv_s0(finest).reshape(-1, side, 2, 2, side, 2, 2).permute(1, 4, 2, 5, 3, 6, 0)
         tokens = coarse[0].flatten(1).T + (no_mask + model.no_memory_embedding[0])
         return tokens, fine.reshape(side**2, 4, -1), finest.reshape(side**2, 4, 4, -1)
 
@@ -58,9 +54,7 @@ def _attend(attention: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor
 
 def _upscale(layer: Any, tokens: Tensor) -> Tensor:
     """A 2x2 transposed convolution: (..., C) -> (..., 4, C')."""
-    return (tokens @ layer.weight.permute(0, 2, 3, 1).flatten(1) + layer.bias.repeat(4)).unflatten(
-        -1, (4, -1)
-    )
+    return (tokens @ layer.weight.permute(0, 2, 3, 1).flatten(1) + layer.bias.repeat(4)).unflatten(-1, (4, -1))
 
 
 class SamDecoder(nn.Module):
@@ -118,17 +112,13 @@ class SamDecoder(nn.Module):
             cells = layer.layer_norm4(
                 cells + _attend(layer.cross_attn_image_to_token, placed, queries + prompt, queries)
             )
-        final = _attend(
-            decoder.transformer.final_attn_token_to_image, queries + prompt, cells + self.grid, cells
-        )
+        final = _attend(decoder.transformer.final_attn_token_to_image, queries + prompt, cells + self.grid, cells)
         queries = decoder.transformer.layer_norm_final_attn(queries + final)
 
         norm = decoder.upscale_layer_norm
         detail = _upscale(decoder.upscale_conv1, cells)
         detail = detail if fine is None else detail + fine
-        detail = functional.gelu(
-            functional.layer_norm(detail, norm.weight.shape, norm.weight, norm.bias, norm.eps)
-        )
+        detail = functional.gelu(functional.layer_norm(detail, norm.weight.shape, norm.weight, norm.bias, norm.eps))
         detail = _upscale(decoder.upscale_conv2, detail)
         detail = functional.gelu(detail if finest is None else detail + finest)
         weights = decoder.output_hypernetworks_mlps[0](queries[:, self.quality_token + 1])
@@ -154,18 +144,13 @@ def sam_part(folder: Path, size: int) -> PartSpec:
 
     def prompts(photo: Image.Image) -> dict[str, Tensor]:
         # Four objects of the sample photo. Their number is the decoder's batch size.
-        corners = [
-            [0.04, 0.03, 0.72, 1.0],
-            [0.54, 0.67, 0.99, 1.0],
-            [0.69, 0.0, 0.92, 0.57],
-            [0.3, 0.03, 0.58, 0.37],
-        ]
+        corners = [[0.04, 0.03, 0.72, 1.0], [0.54, 0.67, 0.99, 1.0], [0.69, 0.0, 0.92, 0.57], [0.3, 0.03, 0.58, 0.37]]
         features = zip(outputs, encoder(stretched(photo, (size, size))), strict=True)
         return {"corners": torch.tensor(corners)} | {name: each.contiguous() for name, each in features}
 
     graphs = [
         GraphSpec("sam_encoder", encoder, partial(feed_pixels, (size, size)), outputs, cpu="bf16"),
-        GraphSpec("sam_decoder", SamDecoder(model, size).eval(), prompts, ("mask_logits", "mask_quality")),
+        GraphSpec("sam_decoder", SamDecoder(model, size).eval(), prompts, ("mask_logits", "mask_quality"), "bf16"),
     ]
     # SAM was trained on padded pictures, and SAM 2 on stretched ones.
     return PartSpec(graphs, {"stretch": 1.0 if kind == "sam" else 4.0})

@@ -13,6 +13,7 @@ from export.convert import save, to_onnx
 from export.models.backbone import Backbone
 from export.quantize import lay_out, to_int8
 from export.spec import GraphSpec, stretched
+from export.training.views import FULL, SMALL
 from runtime.backends.libraries import import_openvino
 
 Features = Callable[[Tensor], Sequence[Tensor]]  # float pixels (B, H, W, 3) -> three maps (B, C, h, w)
@@ -28,7 +29,7 @@ def cpu_features(backbone: Backbone, photos: list[Image.Image]) -> Features:
     spec = GraphSpec(
         "backbone",
         backbone.eval(),
-        lambda photo: {"pixels": stretched(photo, (640, 480))[None]},
+        lambda photo: {"pixels": stretched(photo, FULL)[None]},
         ("fine", "middle", "coarse"),
         unquantized=r"resnet\.conv1$",
     )
@@ -39,7 +40,7 @@ def cpu_features(backbone: Backbone, photos: list[Image.Image]) -> Features:
     core, compiled = import_openvino().Core(), {}
     with tempfile.TemporaryDirectory() as folder:
         save(model, Path(folder) / "backbone.onnx")
-        for shape in ((480, 640, 3), (640, 480, 3)):
+        for shape in ((*sides, 3) for sides in (SMALL, SMALL[::-1], FULL, FULL[::-1])):
             network = core.read_model(Path(folder) / "backbone.onnx")
             network.reshape([1, *shape])
             compiled[shape] = core.compile_model(network, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
@@ -49,10 +50,7 @@ def cpu_features(backbone: Backbone, photos: list[Image.Image]) -> Features:
         images = pixels.round().to(torch.uint8).numpy()
         results = (compiled[image.shape](image[None], share_outputs=True).to_tuple() for image in images)
         maps = [
-            [
-                torch.from_numpy(each).to(dtype, copy=True, memory_format=torch.channels_last)
-                for each in result
-            ]
+            [torch.from_numpy(each).to(dtype, copy=True, memory_format=torch.channels_last) for each in result]
             for result in results
         ]
         return [torch.cat(level) for level in zip(*maps, strict=True)]

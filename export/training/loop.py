@@ -1,6 +1,6 @@
 """The training loop: frozen backbone, averaged weights, and a checkpoint to resume from."""
 
-import math
+import re
 from pathlib import Path
 
 import torch
@@ -15,7 +15,7 @@ from export.training.losses import dense_loss, refined_loss, with_near_misses
 from export.training.views import Views, jitter_colours
 
 _LEARNING_RATE = 2e-3
-_SAVE_EVERY = 500
+_SAVE_EVERY = 200
 _PROPOSALS = 128
 
 
@@ -39,24 +39,39 @@ class _Learner(nn.Module):
         return first + refined_loss(refined, proposals, boxes, class_ids)
 
 
+class _Optimizers:
+    """Muon for the hidden layers, and AdamW for the output layers, gains and biases."""
+
+    def __init__(self, learner: nn.Module) -> None:
+        self._hidden, others = [], []
+        for name, each in learner.named_parameters():
+            is_output = re.search(r"cell_classes|dense|shape|locate\.2|name\.3", name)
+            (self._hidden if each.ndim > 1 and not is_output else others).append(each)
+        # Muon takes only matrices, so it gets views of the channels-last convolutions.
+        self._views = [each.detach().movedim(1, -1).view(len(each), -1) for each in self._hidden]
+        self.each: dict[str, torch.optim.Optimizer] = {
+            "muon": torch.optim.Muon(self._views, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+            "adamw": torch.optim.AdamW(others, weight_decay=0.0, fused=True),
+        }
+
+    def step(self, rate: float) -> None:
+        for view, each in zip(self._views, self._hidden, strict=True):
+            assert each.grad is not None
+            view.grad = each.grad.movedim(1, -1).flatten(1)
+        for optimizer in self.each.values():
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+            optimizer.step()
+
+
 def train(backbone: Backbone, head: RpnHead, views: Views, checkpoint: Path, device: torch.device) -> RpnHead:
     """Train `head` on every batch of `views`, resuming from `checkpoint` if it exists."""
     on_gpu = device.type == "cuda"
     features = gpu_features(backbone) if on_gpu else cpu_features(backbone, views.photos[:32])
     learner = _Learner(head).to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-    average = AveragedModel(
-        head, multi_avg_fn=get_ema_multi_avg_fn(1 - 12 / max(len(views), 24)), use_buffers=True
-    )
-    matrices = [each for each in learner.parameters() if each.ndim > 1]
-    others = [each for each in learner.parameters() if each.ndim <= 1]
-    optimizer = torch.optim.AdamW(
-        [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0.0}], fused=True
-    )
-    state: dict[str, nn.Module | torch.optim.Optimizer] = {
-        "learner": learner,
-        "average": average,
-        "optimizer": optimizer,
-    }
+    average = AveragedModel(head, multi_avg_fn=get_ema_multi_avg_fn(1 - 12 / max(len(views), 24)), use_buffers=True)
+    optimizers = _Optimizers(learner)
+    state: dict[str, nn.Module | torch.optim.Optimizer] = {"learner": learner, "average": average, **optimizers.each}
     start = 0
     if checkpoint.exists():
         saved = torch.load(checkpoint, device)
@@ -74,15 +89,13 @@ def train(backbone: Backbone, head: RpnHead, views: Views, checkpoint: Path, dev
     for step, batch in enumerate(progress, start + 1):
         pixels, boxes, class_ids = (each.to(device, non_blocking=True) for each in batch)
         done = step / len(views)
-        for group in optimizer.param_groups:
-            group["lr"] = _LEARNING_RATE * min(done / 0.03, 0.51 + 0.49 * math.cos(math.pi * done))
         with torch.no_grad():
             maps = list(features(jitter_colours(pixels)))
         loss = learner(maps, boxes, class_ids)
-        optimizer.zero_grad()
+        learner.zero_grad()
         loss.backward()
         nn.utils.clip_grad_norm_(learner.parameters(), 5.0)
-        optimizer.step()
+        optimizers.step(_LEARNING_RATE * min(done / 0.02, 1, 0.02 + (1 - done) / 0.6))
         if step % 4 == 0 or step == len(views):
             average.update_parameters(head)
         if step % _SAVE_EVERY == 0:

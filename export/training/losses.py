@@ -23,9 +23,7 @@ def _reach(points: Tensor, boxes: Tensor) -> Tensor:
     return torch.cat([points - boxes[..., :2], boxes[..., 2:] - points], -1)
 
 
-def _assign(
-    dense: Dense, predicted: Tensor, boxes: Tensor, class_ids: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _assign(dense: Dense, predicted: Tensor, boxes: Tensor, class_ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Give each object the cells inside it that already predict it best.
 
     Returns each cell's object (B, N), its target objectness (B, N), and whether it is taught (B, N).
@@ -49,9 +47,7 @@ def dense_loss(dense: Dense, class_logits: Tensor, boxes: Tensor, class_ids: Ten
         wanted = pick(boxes, owner)
         steps = (_reach(dense.cells[:, :2], wanted) / dense.cells[:, 2:]).clamp(0, BINS - 1)
         spread = (1 - (steps[..., None] - torch.arange(BINS, device=steps.device)).abs()).relu()
-    objectness = functional.binary_cross_entropy_with_logits(
-        dense.logits, target, taught.float(), reduction="sum"
-    )
+    objectness = functional.binary_cross_entropy_with_logits(dense.logits, target, taught.float(), reduction="sum")
     edges = -(dense.edges.unflatten(-1, (4, BINS)).log_softmax(-1) * spread).sum(-1).mean(-1)
     box = generalized_box_iou_loss(predicted, wanted)
     naming = functional.cross_entropy(

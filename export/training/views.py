@@ -14,7 +14,8 @@ from runtime.coco import LabelledImage
 PADDING, IGNORED = -1, -2  # class ids of an empty slot, and of an area that is neither object nor background
 _MOST_BOXES = 96
 _KEPT_IN_MEMORY = 5000
-_LONG, _SHORT = 640, 480
+SMALL, FULL = (448, 320), (640, 480)  # canvases; a step on the small one costs half as much
+_SMALL_STEPS = 0.75
 
 
 class Batch(NamedTuple):
@@ -46,13 +47,14 @@ class Views(torch.utils.data.Dataset[Batch]):
 
     def __getitem__(self, step: int) -> Batch:
         random = np.random.default_rng([self.seed, step])
-        width, height = (_SHORT, _LONG) if step % 4 == 3 else (_LONG, _SHORT)
+        canvas_size, mosaics = (SMALL, 0.15) if step < _SMALL_STEPS * self.steps else (FULL, 0.3)
+        width, height = canvas_size[::-1] if step % 4 == 3 else canvas_size
         pixels = np.empty((self.batch, height, width, 3), np.uint8)
         labels = np.full((self.batch, _MOST_BOXES, 5), PADDING, np.float32)
         for index in range(self.batch):
             canvas = Image.new("RGB", (width, height), (124, 116, 104))
             panes = [(0, 0, width, height)]
-            if random.random() < 0.4 and step < 0.92 * self.steps:  # training ends on whole scenes
+            if random.random() < mosaics and step < 0.92 * self.steps:  # training ends on whole scenes
                 x, y = (random.uniform(0.3, 0.7, 2) * (width, height)).astype(int).tolist()
                 panes = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
             rows = np.concatenate([self._paint(canvas, pane, random) for pane in panes])[:_MOST_BOXES]
@@ -93,9 +95,7 @@ def _window(
     large = np.flatnonzero((sides.prod(1) > 56**2) & ~image.crowd)
     if len(large) and random.random() < 0.3:
         # A close-up, since users' photos often show one object and COCO's seldom do. Classes take turns.
-        chosen = random.choice(
-            large[image.class_ids[large] == random.choice(np.unique(image.class_ids[large]))]
-        )
+        chosen = random.choice(large[image.class_ids[large] == random.choice(np.unique(image.class_ids[large]))])
         extent = np.minimum(shape * (sides[chosen] / shape).max() * random.uniform(1.0, 1.9), photo)
         start = image.boxes[chosen, :2] - random.random(2) * (extent - sides[chosen])
         return start.clip(0, photo - extent), extent

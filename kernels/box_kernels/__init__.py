@@ -4,14 +4,4 @@ from box_kernels.clustering import dbscan
 from box_kernels.consolidation import bcc, bcc_centres, leaders, nms, pairwise_iou
 from box_kernels.scores import shortlist, srm, srm_minmax
 
-__all__ = [
-    "bcc",
-    "bcc_centres",
-    "dbscan",
-    "leaders",
-    "nms",
-    "pairwise_iou",
-    "shortlist",
-    "srm",
-    "srm_minmax",
-]
+__all__ = ["bcc", "bcc_centres", "dbscan", "leaders", "nms", "pairwise_iou", "shortlist", "srm", "srm_minmax"]

@@ -23,9 +23,7 @@ def pairwise_iou(first: ArrayLike, second: ArrayLike) -> np.ndarray:
     return _pairwise_iou(_as_boxes(first), _as_boxes(second))
 
 
-def leaders(
-    boxes: ArrayLike, scores: ArrayLike, iou: float, class_ids: ArrayLike | None = None
-) -> np.ndarray:
+def leaders(boxes: ArrayLike, scores: ArrayLike, iou: float, class_ids: ArrayLike | None = None) -> np.ndarray:
     """For each box, the index of the box that suppresses it in greedy NMS, or its own if it survives."""
     boxes, _, order, class_ids = _ranked(boxes, scores, class_ids)
     return _leaders(boxes, order, class_ids, float(iou))
@@ -38,12 +36,7 @@ def nms(boxes: ArrayLike, scores: ArrayLike, iou: float, class_ids: ArrayLike | 
 
 
 def bcc(
-    boxes: ArrayLike,
-    scores: ArrayLike,
-    class_ids: ArrayLike | None = None,
-    *,
-    iou: float = 0.55,
-    part: float = 1.0,
+    boxes: ArrayLike, scores: ArrayLike, class_ids: ArrayLike | None = None, *, iou: float = 0.55, part: float = 1.0
 ) -> Clusters:
     """Box clustering and consolidation by IoU, which suits small and large objects alike.
 
@@ -60,12 +53,7 @@ def bcc(
 
 
 def bcc_centres(
-    boxes: ArrayLike,
-    scores: ArrayLike,
-    class_ids: ArrayLike | None = None,
-    *,
-    eps: float = 35.0,
-    min_samples: int = 5,
+    boxes: ArrayLike, scores: ArrayLike, class_ids: ArrayLike | None = None, *, eps: float = 35.0, min_samples: int = 5
 ) -> Clusters:
     """BCC as DUCE has it: DBSCAN on each class's box centres, with `eps` in the boxes' own units.
 
@@ -96,9 +84,7 @@ def _ranked(
     boxes, scores = _as_boxes(boxes), np.ascontiguousarray(scores, np.float32)
     ids = np.zeros(len(boxes), np.int64) if class_ids is None else np.ascontiguousarray(class_ids, np.int64)
     if not scores.shape == ids.shape == (len(boxes),):
-        raise ValueError(
-            f"{len(boxes)} boxes need as many scores and class ids: {scores.shape}, {ids.shape}."
-        )
+        raise ValueError(f"{len(boxes)} boxes need as many scores and class ids: {scores.shape}, {ids.shape}.")
     return boxes, scores, np.argsort(-scores, kind="stable"), ids
 
 
@@ -157,12 +143,7 @@ def _leaders(boxes: np.ndarray, order: np.ndarray, class_ids: np.ndarray, iou: f
 
 @kernel
 def _merge(
-    boxes: np.ndarray,
-    scores: np.ndarray,
-    order: np.ndarray,
-    class_ids: np.ndarray,
-    leader: np.ndarray,
-    part: float,
+    boxes: np.ndarray, scores: np.ndarray, order: np.ndarray, class_ids: np.ndarray, leader: np.ndarray, part: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     best, labels = np.empty_like(order), np.empty_like(order)
     sums = np.zeros((len(order), 5))

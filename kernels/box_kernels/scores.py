@@ -37,12 +37,7 @@ def _dot(vectors: np.ndarray, first: int, second: int) -> float:
 
 @kernel
 def shortlist(
-    logits: np.ndarray,
-    background: np.ndarray,
-    wanted: np.ndarray,
-    meanings: np.ndarray,
-    same: float,
-    count: int,
+    logits: np.ndarray, background: np.ndarray, wanted: np.ndarray, meanings: np.ndarray, same: float, count: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each region's `count` likeliest classes and its `wanted` ones, with their log-odds.
 

@@ -21,9 +21,7 @@ _AUTO = {
 }
 
 
-def open_backend(
-    bundle: Bundle, backend: str | type[Backend] = "auto", device: int = 0, threads: int = 0
-) -> Backend:
+def open_backend(bundle: Bundle, backend: str | type[Backend] = "auto", device: int = 0, threads: int = 0) -> Backend:
     """The backend of that name or class, or for "auto" the best one that this machine has."""
     if isinstance(backend, type):
         return backend(bundle, device, threads)

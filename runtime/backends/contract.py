@@ -76,9 +76,7 @@ class Lane(ABC):
             program = self._programs.get(plan) or self._compile(plan)
             for name, array in zip(plan.inputs, inputs, strict=True):
                 if (array.shape, array.dtype) != program.ports[name]:
-                    raise BackendError(
-                        f"{name} must be {program.ports[name]}, not {array.shape} {array.dtype}."
-                    )
+                    raise BackendError(f"{name} must be {program.ports[name]}, not {array.shape} {array.dtype}.")
             return self._execute(program, inputs)
 
     def _compile(self, plan: Plan) -> Program:
@@ -186,9 +184,7 @@ class Backend(ABC):
         except OvdetError:
             raise
         except Exception as error:
-            what = (
-                work if isinstance(work, str) else ", ".join(dict.fromkeys(each.graph for each in work.steps))
-            )
+            what = work if isinstance(work, str) else ", ".join(dict.fromkeys(each.graph for each in work.steps))
             raise BackendError(f"The {self.name} backend failed in {what}: {error}") from error
 
     def close(self) -> None:

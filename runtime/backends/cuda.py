@@ -23,9 +23,7 @@ class _Arena:
     """Tensors side by side in one pinned buffer and one device buffer, so that one copy moves them all."""
 
     def __init__(self, lane: "CudaLane", ports: Mapping[str, Port]) -> None:
-        offsets = np.cumsum(
-            [0, *(-(-port.nbytes // _ALIGNMENT) * _ALIGNMENT for port in ports.values())]
-        ).tolist()
+        offsets = np.cumsum([0, *(-(-port.nbytes // _ALIGNMENT) * _ALIGNMENT for port in ports.values())]).tolist()
         self.host = lane.backend.driver.pagelocked_empty(max(offsets[-1], 1), np.uint8)
         self.device = lane.allocate(self.host.size)
         self.addresses = {name: self.device + offset for name, offset in zip(ports, offsets, strict=False)}
@@ -84,9 +82,7 @@ class CudaLane(Lane):
         with self.backend.current():
             inputs, outputs = (_Arena(self, {name: ports[name] for name in names}) for names in plan[1:])
             addresses = inputs.addresses | outputs.addresses
-            addresses |= {
-                name: self.buffer(name, ports[name].nbytes) for name in ports if name not in addresses
-            }
+            addresses |= {name: self.buffer(name, ports[name].nbytes) for name in ports if name not in addresses}
             launches = []
             for step in plan.steps:
                 graph = self.backend.bundle.graph(step.graph)
@@ -116,11 +112,7 @@ class CudaLane(Lane):
             launch()
         self.stream.synchronize()
         call, handle = self.backend.call, self.stream.handle
-        call(
-            "cuStreamBeginCapture",
-            handle,
-            self.backend.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
-        )
+        call("cuStreamBeginCapture", handle, self.backend.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
             for launch in launches:
                 launch()

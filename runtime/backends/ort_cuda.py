@@ -39,9 +39,7 @@ class OrtCudaLane(Lane):
 
     def _allocate(self, port: Port) -> Any:
         value = self.backend.ort.OrtValue
-        return value.ortvalue_from_shape_and_type(
-            port.shape, np.dtype(port.dtype).type, "cuda", self.backend.device
-        )
+        return value.ortvalue_from_shape_and_type(port.shape, np.dtype(port.dtype).type, "cuda", self.backend.device)
 
     def _buffer(self, name: str, port: Port) -> Any:
         if (name, port) not in self._buffers:
@@ -112,9 +110,7 @@ class OrtCudaBackend(Backend):
         options.log_severity_level = 3
         provider = (_PROVIDER, {"device_id": self.device, "enable_cuda_graph": 1, "use_tf32": 0})
         path = self.bundle.graph_file(graph)
-        session = self.on_gpu_thread(
-            lambda: self.ort.InferenceSession(path, options, [provider], enable_fallback=0)
-        )
+        session = self.on_gpu_thread(lambda: self.ort.InferenceSession(path, options, [provider], enable_fallback=0))
         if session.get_providers()[0] != _PROVIDER:
             raise BackendError(
                 f"ONNX Runtime put {graph!r} on the CPU because it cannot load its CUDA or cuDNN libraries. "

@@ -46,13 +46,9 @@ class TensorRtBackend(CudaBackend):
                 f"and this is {self._trt.__version__}. {rebuild}"
             )
         if built.get("gpu", self.gpu) != self.gpu:  # TensorRT-RTX engines name no GPU: they are portable
-            raise BackendError(
-                f"The engine {graph!r} was made for {built['gpu']}, and this is {self.gpu}. {rebuild}"
-            )
+            raise BackendError(f"The engine {graph!r} was made for {built['gpu']}, and this is {self.gpu}. {rebuild}")
         with self.current():
-            engine = self._runtime.deserialize_cuda_engine(
-                self.bundle.graph_file(graph, ".engine").read_bytes()
-            )
+            engine = self._runtime.deserialize_cuda_engine(self.bundle.graph_file(graph, ".engine").read_bytes())
         if engine is None:
             raise BackendError(f"The engine {graph!r} does not load on {self.machine}. {rebuild}")
         return engine

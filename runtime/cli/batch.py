@@ -36,17 +36,14 @@ class Batch:
                 for source in group:
                     try:
                         self._video(
-                            source,
-                            {frame for name, frame in done if name == source.name and frame is not None},
+                            source, {frame for name, frame in done if name == source.name and frame is not None}
                         )
                     except ImageError as error:
                         self._fail(error)
                 continue
             images = list(group)
             todo = [
-                each
-                for each in images
-                if (each.name, None) not in done or (each.saved and not each.saved.exists())
+                each for each in images if (each.name, None) not in done or (each.saved and not each.saved.exists())
             ]
             self.progress.update(len(images) - len(todo))
             for source, result in zip(todo, overlapped(self._image, todo), strict=True):
@@ -74,9 +71,7 @@ class Batch:
         if saved and first:
             saved = saved.with_stem(f"{saved.stem}-from-{first}")
         writer = VideoWriter(saved, video.rate) if saved else None
-        self.progress.total = (
-            None if video.live or not self.progress.total else self.progress.total + video.length - 1
-        )
+        self.progress.total = None if video.live or not self.progress.total else self.progress.total + video.length - 1
         self.progress.update(0 if writer else len(done))
         whole = video.live
         try:
@@ -91,9 +86,7 @@ class Batch:
             if writer:
                 writer.finish(whole)
 
-    def _frame(
-        self, draw: bool, numbered: tuple[int, np.ndarray]
-    ) -> tuple[int, dict[str, Any], np.ndarray | None]:
+    def _frame(self, draw: bool, numbered: tuple[int, np.ndarray]) -> tuple[int, dict[str, Any], np.ndarray | None]:
         number, frame = numbered
         found = self.detect(frame, bgr=True)
         return number, found.to_dict(), np.asarray(found.draw(frame, bgr=True)) if draw else None

@@ -13,8 +13,7 @@ def build(
         Literal["fast", "balanced", "accurate"], Option(help="A bundle also serves the lighter presets.")
     ] = "balanced",
     target: Annotated[
-        Literal["auto", "tensorrt", "tensorrt-rtx", "cuda", "cpu"],
-        Option(help="auto: the best that runs here."),
+        Literal["auto", "tensorrt", "tensorrt-rtx", "cuda", "cpu"], Option(help="auto: the best that runs here.")
     ] = "auto",
     out: Annotated[Path | None, Option(help="Bundle folder. Default: the per-user cache.")] = None,
     precision: Annotated[
@@ -30,9 +29,7 @@ def build(
     detector_classes: Annotated[
         Path | None, Option(help="The class names of your own R-CNN, one a line, without the background.")
     ] = None,
-    open_detector: Annotated[
-        str | None, Option(help="A Grounding DINO checkpoint for `accurate` to add.")
-    ] = None,
+    open_detector: Annotated[str | None, Option(help="A Grounding DINO checkpoint for `accurate` to add.")] = None,
     sam: Annotated[str | None, Option(help="A SAM or SAM 2 checkpoint.")] = None,
     sam_size: Annotated[int | None, Option(help="SAM 2's input side in pixels.  [default: 512]")] = None,
     labeller: Annotated[str | None, Option(help="A CLIP or SigLIP checkpoint for crops.")] = None,

@@ -24,28 +24,18 @@ from runtime.vocabulary import Vocabulary
 
 def detect(
     sources: Annotated[list[str], Argument(help="Images, folders, videos, camera numbers or stream URLs.")],
-    prompt: Annotated[
-        list[str] | None, Option("--prompt", "-p", help="A class to find. Repeat for more.")
-    ] = None,
-    prompts: Annotated[
-        Path | None, Option(help="A file with one class a line: name, synonym, synonym.")
-    ] = None,
+    prompt: Annotated[list[str] | None, Option("--prompt", "-p", help="A class to find. Repeat for more.")] = None,
+    prompts: Annotated[Path | None, Option(help="A file with one class a line: name, synonym, synonym.")] = None,
     example: Annotated[
         list[str] | None, Option(help="A class by example: NAME=IMAGE or NAME=IMAGE@X1,Y1,X2,Y2.")
     ] = None,
     vocabulary: Annotated[Path | None, Option(help="A saved vocabulary, in place of prompts.")] = None,
-    labels: Annotated[
-        Path | None, Option(help="A COCO label file, in place of prompts; --coco uses its ids.")
-    ] = None,
-    threshold: Annotated[
-        list[str] | None, Option(help="The lowest score: NUMBER, or NAME=NUMBER for a class.")
-    ] = None,
+    labels: Annotated[Path | None, Option(help="A COCO label file, in place of prompts; --coco uses its ids.")] = None,
+    threshold: Annotated[list[str] | None, Option(help="The lowest score: NUMBER, or NAME=NUMBER for a class.")] = None,
     max_detections: Annotated[int, Option(min=1)] = 100,
     masks: Annotated[bool, Option("--masks", help="Add a mask to each detection.")] = False,
     tile: TileOption = None,
-    save: Annotated[
-        Path | None, Option(help="The annotated image or video, or a folder for several.")
-    ] = None,
+    save: Annotated[Path | None, Option(help="The annotated image or video, or a folder for several.")] = None,
     jsonl: Annotated[Path | None, Option(help="Write JSON Lines here; - is standard output.")] = None,
     coco: Annotated[Path | None, Option(help="Write COCO results here.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on from the results that are there.")] = False,
@@ -71,10 +61,7 @@ def detect(
     written = [each.saved for each in found] + [
         partial_path(each.saved) for each in found if each.saved and each.is_video
     ]
-    protect(
-        filter(None, [*files, *example_files, prompts, vocabulary, labels]),
-        filter(None, [*written, lines, coco]),
-    )
+    protect(filter(None, [*files, *example_files, prompts, vocabulary, labels]), filter(None, [*written, lines, coco]))
     dataset = CocoSet.read(labels.parent, labels.name) if labels else None
 
     with Engine(bundle, preset, backend, device) as engine:
@@ -120,9 +107,7 @@ def _thresholds(texts: list[str], vocabulary: Vocabulary) -> Threshold:
     try:
         values = {name: float(number) for name, _, number in (text.rpartition("=") for text in texts)}
     except ValueError as error:
-        raise InputError(
-            f"--threshold takes NUMBER or NAME=NUMBER, such as 0.4 or cat=0.4: {error}"
-        ) from error
+        raise InputError(f"--threshold takes NUMBER or NAME=NUMBER, such as 0.4 or cat=0.4: {error}") from error
     general = values.pop("", None)
     if not values:
         return general

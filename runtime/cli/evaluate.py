@@ -13,9 +13,7 @@ from runtime.engine import Engine
 
 def evaluate(
     data: Annotated[Path, typer.Argument(help="Folder with images/ and the label file.")],
-    labels: Annotated[
-        str, typer.Option(help="COCO or LVIS label file, relative to DATA.")
-    ] = "instances.json",
+    labels: Annotated[str, typer.Option(help="COCO or LVIS label file, relative to DATA.")] = "instances.json",
     bundle: BundleOption = None,
     preset: PresetOption = None,
     backend: BackendOption = "auto",

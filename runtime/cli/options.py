@@ -6,9 +6,7 @@ from typing import Annotated
 from typer import Option
 
 BundleOption = Annotated[Path | None, Option(help="Bundle folder. Default: the per-user cache.")]
-PresetOption = Annotated[
-    str | None, Option(help="fast, balanced or accurate. Default: balanced, if it is built.")
-]
+PresetOption = Annotated[str | None, Option(help="fast, balanced or accurate. Default: balanced, if it is built.")]
 BackendOption = Annotated[str, Option(help="auto, tensorrt, cuda, openvino or cpu.")]
 DeviceOption = Annotated[int, Option(min=0, help="The GPU's number.")]
 TileOption = Annotated[int | None, Option(help="Also search tiles of this many pixels, for small objects.")]

@@ -24,9 +24,7 @@ class Journal:
         kept = 0
         if path.is_file() and path.stat().st_size and not overwrite:
             if not resume:
-                raise InputError(
-                    f"{path} already has results. Add --resume to go on, or --overwrite to start again."
-                )
+                raise InputError(f"{path} already has results. Add --resume to go on, or --overwrite to start again.")
             for record, kept in self._read():  # noqa: B007
                 self.done.add((record["source"], record.get("frame")))
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,9 +47,7 @@ class Journal:
 
     def write(self, source: str, frame: int | None, found: dict[str, Any]) -> None:
         if (source, frame) not in self.done:
-            record = (
-                {"source": source} | ({} if frame is None else {"frame": frame}) | found | {"run": self._run}
-            )
+            record = {"source": source} | ({} if frame is None else {"frame": frame}) | found | {"run": self._run}
             self._file.write(json.dumps(record).encode() + b"\n")
             self._file.flush()
 
@@ -68,20 +64,15 @@ class Journal:
             file.write("[")
             for record, _ in self._read():
                 source = Path(record["source"])
-                image_id = image_ids.get(
-                    source.name, int(source.stem) if source.stem.isdecimal() else str(source)
-                )
+                image_id = image_ids.get(source.name, int(source.stem) if source.stem.isdecimal() else str(source))
                 if "frame" in record:
                     image_id = f"{record['source']}#{record['frame']}"
                 for each in record["detections"]:
-                    category = (
-                        labels.labels["categories"][each["class_id"]]["id"] if labels else each["class_id"]
-                    )
+                    category = labels.labels["categories"][each["class_id"]]["id"] if labels else each["class_id"]
                     result = {"image_id": image_id, "category_id": category, "label": each["label"]}
                     result |= {"bbox": xywh(each["box"]), "score": each["score"]}
                     file.write(
-                        separator
-                        + json.dumps(result | ({"segmentation": each["mask"]} if "mask" in each else {}))
+                        separator + json.dumps(result | ({"segmentation": each["mask"]} if "mask" in each else {}))
                     )
                     separator = ",\n"
             file.write("]\n")

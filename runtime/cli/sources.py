@@ -26,9 +26,7 @@ class Source(NamedTuple):
 def find_sources(arguments: list[str], save: Path | None) -> list[Source]:
     found = (source for argument in arguments for source in _expand(argument, save))
     sources = list(
-        {
-            each.address.resolve() if isinstance(each.address, Path) else each.address: each for each in found
-        }.values()
+        {each.address.resolve() if isinstance(each.address, Path) else each.address: each for each in found}.values()
     )
     if save is None:
         return sources
@@ -58,9 +56,7 @@ def _expand(argument: str, save: Path | None) -> list[Source]:
         url = urlsplit(re.sub(r"://.*@", "://", argument))
         name = f"{url.scheme}://{url.netloc}{url.path}"
         return [Source(name, argument, Path(re.sub(r"\W+", "_", name)))]
-    if (camera := re.fullmatch(r"(?:/dev/video)?(\d{1,2})", argument)) and not (
-        path.is_file() or path.is_dir()
-    ):
+    if (camera := re.fullmatch(r"(?:/dev/video)?(\d{1,2})", argument)) and not (path.is_file() or path.is_dir()):
         return [Source(f"camera {camera[1]}", int(camera[1]), Path(f"camera{camera[1]}"))]
     if not path.is_dir():
         return [Source(str(path), path, Path(path.name))]
@@ -68,10 +64,7 @@ def _expand(argument: str, save: Path | None) -> list[Source]:
     if save and path.resolve() in save.resolve().parents:  # an earlier run's results are not input
         results = [file for file in files if file.resolve().is_relative_to(save.resolve())]
         for file in results:
-            if (
-                not (path / file.resolve().relative_to(save.resolve())).exists()
-                and ".mp4" not in file.suffixes
-            ):
+            if not (path / file.resolve().relative_to(save.resolve())).exists() and ".mp4" not in file.suffixes:
                 raise InputError(f"{file} is an input and lies in the --save path. Save somewhere else.")
         files = sorted(set(files) - set(results))
     if not files:

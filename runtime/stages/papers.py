@@ -41,9 +41,7 @@ class CentreClusters:
     parts = ()
 
     def __call__(self, frame: Frame, found: Candidates) -> Candidates:
-        clusters = bcc_centres(
-            found.boxes, found.scores, found.rows, eps=self.eps, min_samples=self.min_samples
-        )
+        clusters = bcc_centres(found.boxes, found.scores, found.rows, eps=self.eps, min_samples=self.min_samples)
         return found.take(clusters.best)._replace(boxes=clusters.boxes, scores=clusters.scores)
 
 
@@ -71,11 +69,10 @@ class KnownAndBackground:
 
     def __call__(self, frame: Frame, found: Candidates) -> Candidates:
         graph, known = frame.graph("detector"), known_classes(frame, "detector")
-        canvas, plan = (
-            frame.canvas(graph),
-            Plan((Step(graph),), ("pixels",), ("boxes", "objectness", "known")),
-        )
-        boxes, objectness, trained = frame.lane.run(plan, canvas.pixels)
+        outputs = tuple(frame.models.bundle.part("detector").info["paper_outputs"])
+        canvas = frame.canvas(graph)
+        results = frame.lane.run(Plan((Step(graph),), ("pixels",), outputs), canvas.pixels)
+        boxes, objectness, trained = (each[results[0].any(1)] for each in results)  # without the empty rows
         boxes, scores = frame.clip(boxes * canvas.extent), trained.max(1)
         row_of = np.full(trained.shape[1], -1)
         row_of[known.columns] = np.repeat(known.rows, np.diff(known.starts, append=len(known.columns)))

@@ -22,9 +22,7 @@ class Evidence(NamedTuple):
 
     boxes: np.ndarray  # (N, 4) in the picture's pixels
     rows: np.ndarray  # (N,) the vocabulary's rows
-    features: (
-        np.ndarray
-    )  # (N, F): CLIP's log-probability, the objectness cues' logits, the known class's logit
+    features: np.ndarray  # (N, F): CLIP's log-probability, the objectness cues' logits, the known class's logit
     known: np.ndarray  # (N,) bool: the source was trained on the class
     open: np.ndarray  # (N,) bool: the class has a description that the source was not trained on
 
@@ -76,9 +74,7 @@ def score(evidence: Evidence, weights: dict[str, list[float]]) -> np.ndarray:
     """Calibrated scores (N,). `weights` has one weight a feature and then a bias, for "known" and "open"."""
     both = np.array([weights["known"], weights["open"]], np.float32)
     known, opened = np.einsum("nf,pf->pn", evidence.features, both[:, :-1]) + both[:, -1:]
-    return sigmoid(
-        np.maximum(np.where(evidence.known, known, -np.inf), np.where(evidence.open, opened, -np.inf))
-    )
+    return sigmoid(np.maximum(np.where(evidence.known, known, -np.inf), np.where(evidence.open, opened, -np.inf)))
 
 
 def known_classes(frame: Frame, source: str) -> KnownClasses:

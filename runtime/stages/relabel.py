@@ -17,9 +17,7 @@ def crop_logits(frame: Frame, boxes: np.ndarray, rows: np.ndarray) -> np.ndarray
     """The labeller's logits (N, C) of each box's crop against the vocabulary's `rows`."""
     bundle = frame.models.bundle
     size, info = bundle.graph("crop_image").inputs["pixels"].shape[0], bundle.part("crops").info
-    crops = np.concatenate(
-        [frame.lane.run(_ENCODE, frame.picture.resized((size, size), box))[0] for box in boxes]
-    )
+    crops = np.concatenate([frame.lane.run(_ENCODE, frame.picture.resized((size, size), box))[0] for box in boxes])
     words = frame.models.text("crops").classes(frame.lane, [frame.vocabulary.phrases[row] for row in rows])
     return info["scale"] * np.einsum("nd,cd->nc", crops, words) + info["bias"]
 

@@ -1,6 +1,7 @@
 """SAM: masks for boxes, and the boxes and scores that the masks suggest."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -46,13 +47,9 @@ def _near(grid: np.ndarray, box: np.ndarray, extent: np.ndarray) -> Patch:
     return Patch(grid[top:bottom, left:right].astype(np.float16), (corners * cell).ravel())
 
 
-def refined_boxes(
-    frame: Frame, boxes: np.ndarray, patches: list[Patch], weight: float = _MASK_WEIGHT
-) -> np.ndarray:
+def refined_boxes(frame: Frame, boxes: np.ndarray, patches: list[Patch], weight: float = _MASK_WEIGHT) -> np.ndarray:
     """Move each box `weight` of the way to the box that spans its mask. An empty mask leaves its box alone."""
-    spans = [
-        box if (span := patch.box()) is None else span for box, patch in zip(boxes, patches, strict=True)
-    ]
+    spans = [box if (span := patch.box()) is None else span for box, patch in zip(boxes, patches, strict=True)]
     return boxes + weight * (frame.clip(np.array(spans, np.float32).reshape(-1, 4)) - boxes)
 
 
@@ -62,6 +59,7 @@ class Refine:
 
     count: int = 16
     floor: float = 0.1
+    srm: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = field(default=srm, repr=False)
     parts = ("sam",)
 
     def __call__(self, frame: Frame, found: Candidates) -> Candidates:
@@ -69,5 +67,6 @@ class Refine:
         count = min(self.count, int((found.scores >= self.floor).sum()))
         patches, quality = segment(frame, found.boxes[:count])
         found.boxes[:count] = refined_boxes(frame, found.boxes[:count], patches)
-        found.scores[:count] = srm(found.scores[:count], quality)
+        if self.srm:
+            found.scores[:count] = self.srm(found.scores[:count], quality)
         return found

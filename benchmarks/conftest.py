@@ -1,0 +1,108 @@
+"""Options and shared fixtures. docs/benchmarks.md describes each benchmark."""
+
+import json
+import platform
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from skimage import data
+
+from export.build import BuildOptions, build
+from export.models.rpn import read_record
+from export.options import CLIP, HEAD
+from runtime import Engine
+from runtime.backends.libraries import cpu_name
+from runtime.background import read_background
+from runtime.bundle import Bundle
+from runtime.cache import cache_folder
+from runtime.coco import CocoSet
+from runtime.evaluation import unseen
+
+_TABLES = []
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("ovdet").addoption
+    add("--data", action="append", default=[], help="A COCO-format folder, or a label file in one. Repeatable.")
+    add("--examples", type=Path, help="A COCO-format folder to cut example prompts from.")
+    add("--categories", type=Path, help="LVIS's categories as JSON, for the 1,203-class timings.")
+    add("--bundle", type=Path, help="An `accurate` bundle. Default: one is built in the cache.")
+    add("--backend", default="auto")
+    add("--clip", default=CLIP, help="Where CLIP RN50 is, for the PyTorch models.")
+    add("--long", action="store_true", help="Also run the benchmarks that take many minutes each.")
+
+
+def pytest_generate_tests(metafunc):
+    if "dataset" in metafunc.fixturenames:
+        paths = [Path(each) for each in metafunc.config.getoption("data")]
+        metafunc.parametrize("dataset", paths, indirect=True, ids=[each.stem for each in paths], scope="session")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("long"):
+        pytest.skip("needs --long")
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"\n{cpu_name()}, {platform.platform()}")
+    for table in _TABLES:
+        terminalreporter.write_line(table)
+
+
+@pytest.fixture
+def report(request):
+    """Takes a title and rows, {name: {column: value}}, to print as a table when the run ends."""
+
+    def add(title, rows):
+        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+        lines = [["", *columns], ["---"] * (len(columns) + 1)]
+        for name, row in rows.items():
+            cells = (row.get(column, "") for column in columns)
+            lines.append([name, *(f"{each:.4g}" if isinstance(each, float) else str(each) for each in cells)])
+        _TABLES.append("\n".join([f"\n{title} ({request.node.name})\n", *(f"| {' | '.join(n)} |" for n in lines)]))
+
+    return add
+
+
+@pytest.fixture(scope="session")
+def bundle(pytestconfig):
+    given = pytestconfig.getoption("bundle")
+    return given or build(BuildOptions("accurate", out=cache_folder() / "benchmarks/default")).folder
+
+
+@pytest.fixture(scope="session")
+def backend(pytestconfig):
+    return pytestconfig.getoption("backend")
+
+
+@pytest.fixture
+def fast(bundle, backend):
+    with Engine(bundle, "fast", backend) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def dataset(request, bundle):
+    path = request.param
+    return unseen(CocoSet.read(path) if path.is_dir() else CocoSet.read(path.parent, path.name), Bundle.open(bundle))
+
+
+@pytest.fixture(scope="session")
+def photo():
+    return np.array(Image.fromarray(data.coffee()).resize((640, 480)))
+
+
+@pytest.fixture(scope="session")
+def coco_classes():
+    return read_record(HEAD)["classes"]
+
+
+@pytest.fixture(scope="session")
+def many_classes(pytestconfig):
+    """1,203 names: LVIS's if they are given, else made from the built-in words."""
+    if file := pytestconfig.getoption("categories"):
+        return [each["name"].replace("_", " ") for each in json.loads(file.read_bytes())]
+    return [" ".join(each).strip() for each in product(["", "old"], [n[0] for n in read_background().groups])][:1203]

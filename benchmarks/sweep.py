@@ -1,0 +1,63 @@
+"""Asks many questions about each image through real Engines, without running a network twice on one input."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from runtime import Engine
+from runtime.backends import BACKENDS
+from runtime.backends.cpu import Call, HostBackend
+from runtime.coco import CocoSet, LabelledImage
+from runtime.images import Picture, read_image
+from runtime.presets import Preset
+from runtime.probe import Arrays
+
+
+class _Picture(Picture):
+    def __init__(self, picture: Picture) -> None:
+        super().__init__(picture.image, picture.size)
+        self._whole = cache(picture.resized)
+
+    def resized(self, size: tuple[int, int], box: np.ndarray | None = None) -> np.ndarray:
+        return self._whole(size) if box is None else super().resized(size, box)
+
+
+class Sweep:
+    """Its Engines share their models, and on a CPU also their results for the current image."""
+
+    def __init__(self, bundle: Path, backend: str = "auto") -> None:
+        self._bundle, self._answers, models = bundle, (answers := {}), {}
+        with Engine(bundle, "fast", backend) as engine:
+            self._backend: Any = BACKENDS[engine.backend]
+
+        class Remembering(self._backend):
+            def model(self, graph: str) -> Any:
+                return models[graph] if graph in models else models.setdefault(graph, super().model(graph))
+
+            def caller(self, graph: str) -> Call:
+                run = super().caller(graph)
+
+                def call(inputs: Arrays) -> Any:
+                    # Large inputs are other graphs' remembered outputs, or constants.
+                    key = graph, *(id(each) if each.nbytes > 10**6 else each.tobytes() for each in inputs.values())
+                    with suppress(KeyError):
+                        return answers[key][0]
+                    return answers.setdefault(key, (run(inputs), inputs))[0]
+
+                return run if graph == "match" else call
+
+        if issubclass(self._backend, HostBackend):
+            self._backend = Remembering
+
+    def engine(self, preset: str | Preset) -> Engine:
+        return Engine(self._bundle, preset, self._backend)
+
+    def pictures(self, dataset: CocoSet) -> Iterator[tuple[LabelledImage, Picture]]:
+        for image in tqdm(dataset.images, leave=False, disable=None):
+            self._answers.clear()
+            yield image, _Picture(read_image(image.path))

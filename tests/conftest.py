@@ -1,0 +1,82 @@
+"""Real bundles and real photos. The bundles stay in .test_cache/, so only the first run builds them."""
+
+import os
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from skimage import data
+
+from runtime import Engine
+
+CACHE = Path(__file__).parents[1] / ".test_cache"
+os.environ["OVDET_CACHE"] = str(CACHE)
+
+
+def _built(**options):
+    from export.build import BuildOptions, build
+
+    return build(BuildOptions(preset="accurate", **options)).folder
+
+
+@pytest.fixture(scope="session")
+def bundle():
+    """The default CPU build of every part, in the place where `Engine()` looks."""
+    return _built(target="cpu")
+
+
+@pytest.fixture(scope="session")
+def rtx_bundle():
+    """Every part in FP16, with its TensorRT-RTX engine."""
+    pytest.importorskip("tensorrt_rtx")
+    return _built(target="tensorrt-rtx", out=CACHE / "rtx")
+
+
+@pytest.fixture(scope="session")
+def gpu_bundle():
+    """Every part, for the best GPU library that is installed."""
+    from export.targets import best_target
+
+    if best_target() == "cpu":
+        pytest.skip("needs a GPU with TensorRT or onnxruntime-gpu")
+    return _built(out=CACHE / "gpu")
+
+
+@pytest.fixture(scope="session")
+def engines(bundle):
+    """One shared Engine for each preset."""
+
+    class Engines(dict):
+        def __missing__(self, preset):
+            return self.setdefault(preset, Engine(bundle, preset))
+
+    opened = Engines()
+    yield opened
+    for each in opened.values():
+        each.close()
+
+
+@pytest.fixture(scope="session")
+def engine(engines):
+    return engines["fast"]
+
+
+@pytest.fixture(scope="session")
+def cat():
+    return data.chelsea()
+
+
+@pytest.fixture(scope="session")
+def coffee():
+    return data.coffee()
+
+
+@pytest.fixture(scope="session")
+def astronaut():
+    return data.astronaut()
+
+
+@pytest.fixture
+def cat_file(cat, tmp_path):
+    Image.fromarray(cat).save(tmp_path / "cat.png")
+    return tmp_path / "cat.png"

@@ -1,0 +1,104 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+from export import graphs, parts
+from export.build import BuildOptions, build
+from export.spec import GraphSpec, PartSpec, feed_pixels
+from runtime import BundleError, InputError
+from runtime.bundle import Bundle
+
+
+def test_the_default_build_is_quantized_and_a_second_one_changes_nothing(bundle, caplog):
+    before = (bundle / "manifest.json").read_text()
+    with caplog.at_level("INFO", "ovdet"):
+        built = build(BuildOptions(preset="fast", target="cpu"))
+    assert caplog.text.count("up to date") == 3 and (bundle / "manifest.json").read_text() == before
+    for family in ("rpn", "regions", "detector"):
+        assert built.graph(f"{family}_landscape").precision == built.graph(f"{family}_portrait").precision == "int8"
+    assert built.graph("rpn_portrait").inputs == {"pixels": ((640, 480, 3), "uint8")}
+
+
+def test_tensorrt_rtx_builds_every_graph(rtx_bundle):
+    built = Bundle.open(rtx_bundle)
+    assert list(built.parts) == ["text", "rpn", "detector", "crops", "sam"]
+    for part in built.parts.values():
+        for name, graph in part.graphs.items():
+            assert built.graph_file(name, ".engine").stat().st_size > 0
+            assert graph.precision == ("fp32" if name == "match" else "fp16")
+
+
+class Small(nn.Module):
+    def __init__(self, gain=1.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gain, self.first, self.second = gain, nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3)
+
+    def forward(self, pixels):
+        return self.second(self.first(pixels.float().permute(2, 0, 1)[None] * self.gain).relu())
+
+
+@pytest.fixture
+def build_small(tmp_path, monkeypatch):
+    """Runs the real build on a two-layer network."""
+    (tmp_path / "weights").touch()
+
+    def run(gain=1.0, target="cpu", **options):
+        spec = GraphSpec("small", Small(gain).eval(), lambda photo: feed_pixels((32, 32), photo), ("map",), "int8")
+        source = parts.Source("small", [tmp_path / "weights"], gain, lambda _: PartSpec([spec], {}))
+        monkeypatch.setattr("export.build.wanted_parts", lambda _: ["small"])
+        monkeypatch.setattr("export.build.part_source", lambda *_: source)
+        return build(BuildOptions(target=target, out=tmp_path / "out", **options))
+
+    return run
+
+
+@pytest.mark.parametrize("target", ["cpu", "tensorrt-rtx"])
+def test_int8_needs_ranges_and_tensorrt_takes_it(build_small, cat_file, target):
+    assert build_small(target=target, precision="int8").graph("small").precision in ("fp32", "fp16")
+    calibrated = build_small(target=target, precision="int8", calibration=cat_file.parent)
+    assert calibrated.graph("small").precision == "int8"
+
+
+def test_a_graph_that_overflows_fp16_is_rebuilt_in_fp32(build_small):
+    assert build_small(1.0, "cuda").graph("small").precision == "fp16"
+    assert build_small(1e4, "cuda").graph("small").precision == "fp32"
+
+
+def test_a_wrong_or_interrupted_build_leaves_the_old_bundle_whole(build_small, monkeypatch):
+    old = build_small()
+    to_onnx = graphs.to_onnx
+    monkeypatch.setattr(graphs, "to_onnx", lambda spec, feed: to_onnx(replace(spec, module=Small(3).eval()), feed))
+    with pytest.raises(BundleError, match="does not match PyTorch"):
+        build_small(2.0)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(graphs, "to_onnx", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        build_small(2.0)
+    assert Bundle.open(old.folder).graph_file("small") == old.graph_file("small")
+
+
+def test_a_build_repairs_damage_and_leaves_other_files_alone(build_small):
+    old = build_small()
+    (old.folder / "mine").mkdir()
+    old.graph_file("small").write_bytes(b"")
+    new = build_small()
+    assert new.graph_file("small").stat().st_size and (old.folder / "mine").exists()
+    assert not (old.folder / old.part("small").folder).exists()
+    shutil.rmtree(new.folder / new.part("small").folder)
+    (old.folder / "manifest.json").write_text(json.dumps({"name": "a web app"}))
+    with pytest.raises(InputError, match="another program"):
+        build_small()
+
+
+@pytest.mark.parametrize("options", [{"size": 500}, {"sam_size": 100}, {"precision": "fp16"}])
+def test_bad_options(options):
+    with pytest.raises(InputError, match="--"):
+        build(BuildOptions(target="cpu", **options))

@@ -1,0 +1,118 @@
+import io
+import struct
+import tracemalloc
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from runtime import ImageError
+from runtime.images import read_image
+from tests.support.checks import CAT, assert_finds, assert_same
+
+
+def encoded(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def pixels(image, **options):
+    return np.asarray(read_image(image, **options).image)
+
+
+def test_every_kind_of_input_gives_the_same_result(engine, cat, tmp_path):
+    photo, path = Image.fromarray(cat), tmp_path / "кот 猫 é.png"
+    photo.save(path)
+    frozen = cat.copy()
+    frozen.flags.writeable = False
+    expected = engine.detect(cat, "cat")
+    for twin in (path, str(path), path.read_bytes(), photo, frozen, np.asfortranarray(cat), cat.repeat(2, 1)[:, ::2]):
+        assert_same(engine.detect(twin, "cat"), expected)
+    assert_same(engine.detect(cat[..., ::-1], "cat", bgr=True), expected)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF", "BMP"])
+def test_lossless_formats(cat, kind):
+    np.testing.assert_array_equal(pixels(encoded(Image.fromarray(cat), kind, lossless=True)), cat)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"), [("L", "PNG"), ("P", "PNG"), ("1", "PNG"), ("RGBA", "PNG"), ("CMYK", "TIFF")]
+)
+def test_modes_equal_their_rgb_twin(cat, mode, kind):
+    image = Image.fromarray(cat).convert(mode)
+    np.testing.assert_array_equal(pixels(encoded(image, kind)), image.convert("RGB"))
+
+
+def test_cmyk_jpeg_sixteen_bits_and_transparency(cat):
+    assert (
+        np.abs(pixels(encoded(Image.fromarray(cat).convert("CMYK"), "JPEG", quality=98)) - cat.astype(int)).mean() < 2
+    )
+    grey = cat[..., 1]
+    for deep in (encoded(Image.fromarray(grey * np.uint16(257)), kind) for kind in ("PNG", "TIFF")):
+        np.testing.assert_array_equal(pixels(deep), pixels(grey))
+    np.testing.assert_array_equal(pixels(cat * np.uint16(257)), cat)
+    assert (pixels(np.dstack([cat, np.zeros_like(grey)])) == 255).all()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "JPEG"])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
+def test_exif_rotation(cat, kind, orientation, turns):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    picture = read_image(encoded(Image.fromarray(np.rot90(cat, turns)), kind, exif=exif, lossless=True))
+    assert picture.size == (451, 300)
+    assert np.abs(np.asarray(picture.image) - cat.astype(int)).mean() < 4
+
+
+def test_a_large_jpeg_is_decoded_small_and_reported_in_its_own_pixels(engine, cat):
+    content = encoded(Image.fromarray(cat).resize((451 * 19, 300 * 19), Image.Resampling.BILINEAR), "JPEG")
+    assert read_image(content, at_least=640).image.width < 1280
+    assert_finds(engine.detect(content, "cat"), "cat", np.array(CAT) * 19)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 5000), (5000, 2), (300, 9000)])
+def test_odd_shapes(engine, shape):
+    noise = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+    found = engine.detect(noise, "cat", 0, 3, masks=True)
+    assert (found.boxes >= 0).all() and (found.boxes <= shape[::-1] * 2).all()
+    assert all(mask.shape == shape for mask in found.masks) and found.draw(noise).size == shape[::-1]
+
+
+def test_a_panorama(engine, cat):
+    wide = np.full((300, 1400, 3), 220, np.uint8)
+    wide[:, 900:1351] = cat
+    assert_finds(engine.detect(wide, "cat"), "cat", np.add(CAT, [900, 0, 900, 0]))
+
+
+def test_bad_images_name_the_cause(cat, tmp_path):
+    jpeg = encoded(Image.fromarray(cat), "JPEG")
+    for bad, cause in [
+        (cat / 255, "uint8"),
+        (cat.transpose(2, 0, 1), "channel-first"),
+        (cat[:0], "empty"),
+        (jpeg[: len(jpeg) // 2], "truncated"),
+        (b"<html>", "not a whole"),
+        (tmp_path / "missing.jpg", "No such file"),
+        (None, "NoneType"),
+    ]:
+        with pytest.raises(ImageError, match=cause):
+            read_image(bad)
+
+
+@pytest.mark.parametrize("side", [9000, 12_000, 60_000])
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_a_huge_image_is_refused_before_it_is_decoded(side):
+    png = bytearray(encoded(Image.new("RGB", (1, 1)), "PNG"))
+    png[16:24] = struct.pack(">II", side, side)
+    png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
+    with pytest.raises(ImageError, match="limit of 80,000,000"):
+        read_image(png)
+    tracemalloc.start()
+    with pytest.raises(ImageError, match="limit of 80,000,000"):
+        read_image(np.broadcast_to(np.uint8(0), (side, side, 3)), bgr=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e6
