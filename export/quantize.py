@@ -61,7 +61,7 @@ def lay_out(model: ir.Model, unquantized: str) -> Layout:
 
 def output_axis(layer: ir.Node) -> int:
     """The axis of a layer's weights that runs over its outputs."""
-    return 0 if layer.op_type == "Conv" or layer.attributes.get_int("transB", 0) else 1
+    return 0 if layer.op_type == "Conv" or layer.attributes.get_int("transB") else 1
 
 
 def _cpu_weight_limit() -> int:
@@ -88,7 +88,7 @@ def to_int8(
                 integers = ir.node("QuantizeLinear", [value, *settings])
                 (made.append if (made := value.producer()) else graph[0].prepend)(integers)
             restored = insert_before(node, "DequantizeLinear", [integers.outputs[0], *settings])
-            restored.dtype = value.dtype
+            restored.dtype = ir.DataType.FLOAT
             node.replace_input_with(index, restored)
 
     limit = 127 if signed else _cpu_weight_limit()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -70,7 +70,7 @@ class Part:
             )
             for name, each in record["graphs"].items()
         }
-        return cls(**record | {"graphs": graphs})
+        return replace(cls(**record), graphs=graphs)
 
 
 @dataclass(frozen=True)

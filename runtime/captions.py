@@ -30,8 +30,8 @@ def fill(groups: Mapping[int, list[int]], start: int, end: int, limit: int) -> I
     """Fill one caption after another with the groups of tokens, in their order."""
     waiting = list(groups)[::-1]
     while waiting:
-        caption = Caption((*np.zeros((2, limit), np.int32), -1 - np.arange(limit, dtype=np.int32)), {})
-        tokens, positions, numbers = caption.inputs
+        (tokens, positions), numbers = np.zeros((2, limit), np.int32), -1 - np.arange(limit, dtype=np.int32)
+        caption = Caption((tokens, positions, numbers), {})
         used = 1
         while waiting and used + len(group := groups[waiting[-1]]) < limit:
             span = caption.spans[waiting.pop()] = slice(used, used + len(group))

@@ -16,14 +16,14 @@ from runtime.text import unit
 from runtime.vocabulary import Vocabulary
 
 SAME_MEANING = 0.7  # the cosine of two `meanings` from which they do not compete
-_EXAMPLE_GAIN = 0.25  # how far an example's direction leads away from the mean word
+_EXAMPLE_GAIN = 0.14  # how far an example leads away from the mean word; it then fires as seldom as text does
 _EXAMPLE_SLACK = 2.0  # background words within this many logits of an example's best one describe it
 
 
 class Chunks(NamedTuple):
     """A vocabulary in the form that the `match` graph takes."""
 
-    count: int
+    runs: int  # of the graph, one for each chunk
     tensors: Arrays  # "words/<chunk>" (D, CHUNK), "rivals/<chunk>" (B, CHUNK), "background_words" (D, B)
     meanings: np.ndarray  # (C, D) unit embeddings less the mean word, whose cosines tell synonyms apart
 
@@ -87,8 +87,11 @@ class Lexicon:
         index = defaultdict(list)
         for column, name in enumerate(map(clean, classes)):
             index[self._first_name.get(name, name)].append(column)
-        rows, columns, starts = [], [], []
-        also_open = vocabulary.looks.any(1) if len(vocabulary.looks) else np.zeros(len(vocabulary.ids), bool)
+        rows: list[int] = []
+        columns: list[int] = []
+        starts = []
+        also_open = np.zeros(len(vocabulary.ids), bool)
+        also_open[: len(vocabulary.looks)] = vocabulary.looks.any(1)
         for row, phrases in enumerate(vocabulary.phrases):
             found = [index.get(self._first_name.get(phrase, phrase), []) for phrase in phrases]
             also_open[row] |= not all(found)
@@ -96,4 +99,4 @@ class Lexicon:
                 rows.append(row)
                 starts.append(len(columns))
                 columns += {column for each in found for column in each}
-        return KnownClasses(*(np.array(each, np.int64) for each in (rows, columns, starts)), also_open)
+        return KnownClasses(np.array(rows, int), np.array(columns, int), np.array(starts, int), also_open)

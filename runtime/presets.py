@@ -7,7 +7,7 @@ from runtime.calibration import THRESHOLD
 from runtime.errors import InputError
 from runtime.frame import Stage
 from runtime.stages import papers
-from runtime.stages.consolidate import Consolidate
+from runtime.stages.consolidate import Consolidate, Prefer
 from runtime.stages.grounding import Grounding
 from runtime.stages.regions import Regions
 from runtime.stages.relabel import Relabel
@@ -32,14 +32,16 @@ class Preset:
         return [part for part in parts if part not in _OPTIONAL_PARTS]
 
 
-_FAST = (Regions("rpn"),)
-_BALANCED = (*_FAST, Regions("detector"))
+def _both_sources(labels: int = Regions.labels) -> tuple[Stage, ...]:
+    return Regions("rpn", labels), Regions("detector", labels), Prefer("detector")
+
+
 PRESETS = {
     preset.name: preset
     for preset in (
-        Preset("fast", (*_FAST, Consolidate())),
-        Preset("balanced", (*_BALANCED, Consolidate())),
-        Preset("accurate", (*_BALANCED, Grounding(), Consolidate(), Relabel(), Refine()), detail=2),
+        Preset("fast", (Regions("rpn"), Consolidate())),
+        Preset("balanced", (*_both_sources(), Consolidate())),
+        Preset("accurate", (*_both_sources(Relabel.labels), Grounding(), Consolidate(), Relabel(), Refine()), detail=2),
         Preset(
             "duce",
             (papers.DuceRegions(), papers.CentreClusters(), papers.Suppress()),

@@ -84,7 +84,7 @@ def segment_tiles(frame: Frame, windows: np.ndarray, boxes: np.ndarray) -> list[
     """Each box's mask, taken in a tile that holds the box if there is one, and else in the whole picture."""
     holds = (boxes[:, None, :2] >= windows[:, :2]).all(2) & (boxes[:, None, 2:] <= windows[:, 2:]).all(2)
     chosen = (holds * np.arange(len(windows))).argmax(1)
-    patches = {}
+    patches: dict[int, Patch] = {}
     for index in np.unique(chosen):
         rows, offset = np.flatnonzero(chosen == index), np.tile(windows[index, :2], 2).astype(np.float32)
         found, _ = segment(_window_frame(frame, windows[index]) if index else frame, boxes[rows] - offset)

@@ -58,7 +58,7 @@ class Vocabulary:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Vocabulary":
         try:
-            with np.lib.npyio.NpzFile(os.fspath(path)) as stored:
+            with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
                 header = json.loads(stored["header"].item())
                 if header["format"] <= VOCABULARY_FORMAT:
                     phrases = tuple(map(tuple, header["phrases"]))

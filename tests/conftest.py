@@ -1,6 +1,9 @@
 """Real bundles and real photos. The bundles stay in .test_cache/, so only the first run builds them."""
 
 import os
+import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -20,15 +23,29 @@ def _built(**options):
 
 
 @pytest.fixture(scope="session")
-def bundle():
+def rtx_build(request):
+    """A build mostly uses one core, so this one runs beside the CPU one, if any selected test needs it."""
+    wanted = any("rtx_bundle" in item.fixturenames for item in request.session.items)
+    if not wanted or not find_spec("tensorrt_rtx"):
+        yield None
+        return
+    options = ["--preset", "accurate", "--target", "tensorrt-rtx", "--out", CACHE / "rtx"]
+    with subprocess.Popen([sys.executable, CACHE.parent / "export/build_engines.py", *options]) as process:
+        yield process
+        process.terminate()
+
+
+@pytest.fixture(scope="session")
+def bundle(rtx_build):
     """The default CPU build of every part, in the place where `Engine()` looks."""
     return _built(target="cpu")
 
 
 @pytest.fixture(scope="session")
-def rtx_bundle():
+def rtx_bundle(rtx_build):
     """Every part in FP16, with its TensorRT-RTX engine."""
     pytest.importorskip("tensorrt_rtx")
+    assert rtx_build is None or rtx_build.wait() == 0
     return _built(target="tensorrt-rtx", out=CACHE / "rtx")
 
 

@@ -42,7 +42,7 @@ def test_the_service_under_concurrent_requests(bundle, cat_file):
 
         def post(index):
             body = b"junk" if index == 5 else bytes(30_000_000) if index == 6 else cat_file.read_bytes()
-            prompts = {"prompt": ["dog", ["cat", "kitten"][index % 2]]}
+            prompts = {"prompt": ["dog", ["cat", "tabby cat"][index % 2]]}
             return httpx.post(address, params=prompts, content=body, timeout=120, trust_env=False)
 
         try:
@@ -53,7 +53,7 @@ def test_the_service_under_concurrent_requests(bundle, cat_file):
             thread.join()
     assert [reply.status_code for reply in replies] == [200] * 5 + [422, 413] + [200] * 3
     for index in (0, 1, 2, 3, 4, 7, 8, 9):
-        assert replies[index].json()["detections"][0]["label"] == ["cat", "kitten"][index % 2]
+        assert replies[index].json()["detections"][0]["label"] == ["cat", "tabby cat"][index % 2]
 
 
 def test_links_lead_somewhere():

@@ -15,7 +15,7 @@ def load_clip(folder: str) -> Any:
 
 
 class Backbone(nn.Module):
-    """uint8 pixels (B, H, W, 3) -> the maps of layer2, layer3 and layer4, at strides 8, 16 and 32."""
+    """uint8 pixels (H, W, 3) or a batch of them -> the maps of layer2, layer3 and layer4, at strides 8, 16 and 32."""
 
     def __init__(self, visual: Any) -> None:
         super().__init__()

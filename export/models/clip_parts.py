@@ -47,7 +47,7 @@ class ImageGraph(nn.Module):
         fold_batch_norms(head)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        maps = self.backbone(pixels[None])
+        maps = self.backbone(pixels)
         dense = self.head(maps)
         proposals, scores = self.head.propose(dense)
         refined = self.head.refine(dense.pyramid, proposals[:, :REGIONS])

@@ -40,7 +40,7 @@ class _Tower(nn.Module):
         self.model, self.normalize, self.encode = towers.model, towers.normalize, encode
 
     def forward(self, inputs: Tensor) -> Tensor:
-        prepared = self.normalize(inputs[None]) if inputs.dtype == torch.uint8 else inputs.long()
+        prepared = self.normalize(inputs) if inputs.dtype == torch.uint8 else inputs.long()
         return functional.normalize(self.encode(prepared).float(), dim=1)
 
 

@@ -27,7 +27,7 @@ class DetrSource(nn.Module):
         fold_batch_norms(model)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        output = self.model(pixel_values=self.normalize(pixels[None]))
+        output = self.model(pixel_values=self.normalize(pixels))
         logits = output.logits[0].float()
         if logits.shape[1] > self.model.config.num_labels:  # a softmax whose last class is "no object"
             probabilities = logits.softmax(1)
@@ -53,7 +53,7 @@ def detr_part(folder: Path, size: int) -> PartSpec:
             SOURCE_OUTPUTS,
             cpu="int8",
             ranked=(SOURCE_OUTPUTS,),
-            unquantized=r"backbone\.model\.conv1$|decoder|classifier|predictor",
+            unquantized=r"decoder.*self_attn|classifier|predictor|bbox|score",
         )
         for side, canvas in canvases(size).items()
     ]

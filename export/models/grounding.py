@@ -44,7 +44,7 @@ class GroundingImage(nn.Module):
         self.normalize = normalize
 
     def levels(self, pixels: Tensor) -> list[Tensor]:
-        maps = self.backbone(self.normalize(pixels[None])).feature_maps
+        maps = self.backbone(self.normalize(pixels)).feature_maps
         levels = [project(each) for project, each in zip(self.projections, maps, strict=False)]
         for project in self.projections[len(maps) :]:
             levels.append(project(maps[-1] if len(levels) == len(maps) else levels[-1]))

@@ -13,7 +13,7 @@ from runtime.shapes import REGIONS
 
 
 class Normalize(nn.Module):
-    """uint8 pixels (B, H, W, 3) -> standardised floats (B, 3, H, W)."""
+    """uint8 pixels (H, W, 3) or (B, H, W, 3) -> standardised floats (B, 3, H, W)."""
 
     gain: Tensor
     offset: Tensor
@@ -24,8 +24,8 @@ class Normalize(nn.Module):
         self.register_buffer("offset", -(torch.tensor(mean) / torch.tensor(std)).view(1, 3, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        # TensorRT takes uint8 only as the input of a cast, so the cast comes before the transpose.
-        return pixels.to(self.gain.dtype).permute(0, 3, 1, 2) * self.gain + self.offset
+        # TensorRT takes uint8 only as the input of a cast, so the cast comes first.
+        return pixels.to(self.gain.dtype).reshape(-1, *pixels.shape[-3:]).permute(0, 3, 1, 2) * self.gain + self.offset
 
 
 def fold_batch_norms(network: nn.Module) -> None:

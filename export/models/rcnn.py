@@ -93,7 +93,7 @@ class RcnnSource(nn.Module):
         fold_batch_norms(model.backbone)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        heads, image, size = self.model.roi_heads, self.normalize(pixels[None]), pixels.shape[:2]
+        heads, image, size = self.model.roi_heads, self.normalize(pixels), pixels.shape[:2]
         maps = self.model.backbone(image)
         objectness, proposals = self._propose(image, list(maps.values()))
         levels = [each for name, each in maps.items() if name in heads.box_roi_pool.featmap_names]
@@ -154,7 +154,7 @@ def published_weights(name: str) -> Path:
 def _load(name: str, file: Path, classes: int) -> Any:
     model = models.get_model(name, weights=None, weights_backbone=None, num_classes=classes)
     try:
-        saved = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu")
+        saved: Any = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu")
         saved = saved.get("model", saved)  # as torchvision's training scripts save it
         if (count := len(saved["roi_heads.box_predictor.cls_score.bias"])) != classes:
             raise InputError(

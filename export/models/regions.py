@@ -18,24 +18,20 @@ _TOKENS = _BINS**2 + 1
 
 
 class CellProjection(nn.Module):
-    """The part that all regions share: layer4's map -> cells (N, 2048), keys and values (heads, 64, N + 50)."""
-
-    positions: Tensor
+    """The part that all regions share: layer4's map -> its cells, their keys and their values, each (N, 2048)."""
 
     def __init__(self, pool: Any) -> None:
         super().__init__()
-        self.heads = pool.num_heads
-        self.project = nn.Linear(pool.k_proj.in_features, 2 * pool.k_proj.out_features, bias=False)
-        self.project.weight = nn.Parameter(torch.cat([pool.k_proj.weight, pool.v_proj.weight]), False)
-        positions = [layer(pool.positional_embedding) for layer in (pool.k_proj, pool.v_proj)]
-        self.register_buffer("positions", torch.cat(positions, 1))
+        width = pool.k_proj.in_features
+        self.keys, self.values = (nn.Conv2d(width, width, 1, bias=False) for _ in range(2))
+        self.keys.weight = nn.Parameter(pool.k_proj.weight[..., None, None].clone(), False)
+        self.values.weight = nn.Parameter(pool.v_proj.weight[..., None, None].clone(), False)
 
-    def forward(self, feature: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        cells = feature[0].flatten(1).T
-        projected = self.project(cells)
-        joined = torch.cat([projected, self.positions.to(projected.dtype)]).T
-        keys, values = joined.reshape(2 * self.heads, -1, joined.shape[1]).chunk(2)
-        return cells, keys, values
+    def forward(self, feature: Tensor) -> tuple[Tensor, ...]:
+        # Convolutions work channels-last, so this order of steps moves no memory.
+        return tuple(
+            each.permute(0, 2, 3, 1).flatten(0, 2) for each in (feature, self.keys(feature), self.values(feature))
+        )
 
 
 def _bin_weights(low: Tensor, high: Tensor, cells: int) -> Tensor:
@@ -53,12 +49,16 @@ class RegionHead(nn.Module):
     """
 
     position: Tensor
+    position_keys: Tensor
+    position_values: Tensor
 
     def __init__(self, pool: Any, columns: int, rows: int) -> None:
         super().__init__()
-        self.columns, self.rows = columns, rows
+        self.columns, self.rows, self.heads = columns, rows, pool.num_heads
         self.query, self.out = pool.q_proj, pool.c_proj
         self.register_buffer("position", pool.positional_embedding[0] @ pool.q_proj.weight.T)
+        self.register_buffer("position_keys", pool.k_proj(pool.positional_embedding))
+        self.register_buffer("position_values", pool.v_proj(pool.positional_embedding))
 
     def forward(
         self, cells: Tensor, keys: Tensor, values: Tensor, boxes: Tensor, background_words: Tensor
@@ -71,11 +71,15 @@ class RegionHead(nn.Module):
         weights = (down[..., None] * across[:, :, None]).flatten(2)
         identity = torch.eye(_TOKENS, device=boxes.device).expand(len(boxes), -1, -1)
         tokens = torch.cat([weights, identity], 2)  # (R, 50, N + 50)
-        heads, width = keys.shape[:2]
+        heads, width = self.heads, keys.shape[1] // self.heads
+        keys, values = (
+            torch.cat(pair).unflatten(1, (heads, width)).transpose(0, 1)  # (heads, N + 50, 64)
+            for pair in ((keys, self.position_keys), (values, self.position_values))
+        )
         query = (self.query(weights[:, 0] @ cells) + self.position) * width**-0.5
-        per_cell = (query.unflatten(1, (heads, width)).transpose(0, 1) @ keys).transpose(0, 1)
+        per_cell = (query.unflatten(1, (heads, width)).transpose(0, 1) @ keys.transpose(1, 2)).transpose(0, 1)
         attention = (per_cell @ tokens.transpose(1, 2)).softmax(-1)
-        pooled = (attention @ tokens).transpose(0, 1) @ values.transpose(1, 2)
+        pooled = (attention @ tokens).transpose(0, 1) @ values
         embeddings = functional.normalize(self.out(pooled.transpose(0, 1).flatten(1)).float(), dim=1)
         return embeddings, (LOGIT_SCALE * embeddings) @ background_words
 

@@ -30,7 +30,7 @@ class SamEncoder(nn.Module):
         self.model, self.normalize = model, normalize
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        model, image = self.model, self.normalize(pixels[None])
+        model, image = self.model, self.normalize(pixels)
         no_mask = model.prompt_encoder.no_mask_embed.weight
         if isinstance(model, SamModel):
             return (model.vision_encoder(image).last_hidden_state[0].flatten(1).T + no_mask,)
@@ -58,7 +58,10 @@ def _upscale(layer: Any, tokens: Tensor) -> Tensor:
 
 
 class SamDecoder(nn.Module):
-    """Boxes (B, 4; 0 to 1) and the encoder's outputs -> logits (B, S/4, S/4) and the masks' estimated IoU (B,)."""
+    """Boxes (B, 4; 0 to 1) and the encoder's outputs -> logits (4, B, S/4, S/4) and their estimated IoU (4, B).
+
+    The first of a box's four masks is SAM's single answer, and the others are its alternatives.
+    """
 
     directions: Tensor
     corner_kinds: Tensor
@@ -121,10 +124,14 @@ class SamDecoder(nn.Module):
         detail = functional.gelu(functional.layer_norm(detail, norm.weight.shape, norm.weight, norm.bias, norm.eps))
         detail = _upscale(decoder.upscale_conv2, detail)
         detail = functional.gelu(detail if finest is None else detail + finest)
-        weights = decoder.output_hypernetworks_mlps[0](queries[:, self.quality_token + 1])
-        logits = (detail.flatten(1, 3) @ weights[..., None]).view(count, self.side, self.side, 2, 2, 2, 2)
-        logits = logits.permute(0, 1, 3, 5, 2, 4, 6).reshape(count, 4 * self.side, 4 * self.side)
-        return logits, decoder.iou_prediction_head(queries[:, self.quality_token])[:, 0]
+        weights = [
+            layers(queries[:, self.quality_token + 1 + index])
+            for index, layers in enumerate(decoder.output_hypernetworks_mlps)
+        ]
+        logits = (detail.flatten(1, 3) @ torch.stack(weights, 2)).view(count, self.side, self.side, 4, 4, -1)
+        logits = logits.flatten(0, 1).unflatten(3, (2, 2)).unflatten(2, (2, 2)).permute(6, 0, 2, 4, 1, 3, 5)
+        logits = logits.reshape(len(weights), count, 4 * self.side, 4 * self.side)
+        return logits, decoder.iou_prediction_head(queries[:, self.quality_token]).T
 
 
 def sam_part(folder: Path, size: int) -> PartSpec:
@@ -153,4 +160,6 @@ def sam_part(folder: Path, size: int) -> PartSpec:
         GraphSpec("sam_decoder", SamDecoder(model, size).eval(), prompts, ("mask_logits", "mask_quality"), "bf16"),
     ]
     # SAM was trained on padded pictures, and SAM 2 on stretched ones.
-    return PartSpec(graphs, {"stretch": 1.0 if kind == "sam" else 4.0})
+    # Only SAM 2 turns to an alternative when its single answer is unsure.
+    info = {"stretch": 1.0, "stability": 0.0} if kind == "sam" else {"stretch": 4.0, "stability": 0.98}
+    return PartSpec(graphs, info)

@@ -21,7 +21,7 @@ Features = Callable[[Tensor], Sequence[Tensor]]  # float pixels (B, H, W, 3) -> 
 
 def gpu_features(backbone: Backbone) -> Features:
     torch.backends.cudnn.benchmark = True
-    return backbone.half().cuda().to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return backbone.half().cuda().to(memory_format=torch.channels_last)
 
 
 def cpu_features(backbone: Backbone, photos: list[Image.Image]) -> Features:

@@ -1,11 +1,10 @@
-"""The training loop: frozen backbone, averaged weights, and a checkpoint to resume from."""
+"""The training loop: a frozen backbone, and a checkpoint to resume from."""
 
 import re
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import tqdm
 
 from export.models.backbone import Backbone
@@ -43,7 +42,8 @@ class _Optimizers:
     """Muon for the hidden layers, and AdamW for the output layers, gains and biases."""
 
     def __init__(self, learner: nn.Module) -> None:
-        self._hidden, others = [], []
+        self._hidden: list[Tensor] = []
+        others: list[Tensor] = []
         for name, each in learner.named_parameters():
             is_output = re.search(r"cell_classes|dense|shape|locate\.2|name\.3", name)
             (self._hidden if each.ndim > 1 and not is_output else others).append(each)
@@ -69,9 +69,8 @@ def train(backbone: Backbone, head: RpnHead, views: Views, checkpoint: Path, dev
     on_gpu = device.type == "cuda"
     features = gpu_features(backbone) if on_gpu else cpu_features(backbone, views.photos[:32])
     learner = _Learner(head).to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-    average = AveragedModel(head, multi_avg_fn=get_ema_multi_avg_fn(1 - 12 / max(len(views), 24)), use_buffers=True)
     optimizers = _Optimizers(learner)
-    state: dict[str, nn.Module | torch.optim.Optimizer] = {"learner": learner, "average": average, **optimizers.each}
+    state: dict[str, nn.Module | torch.optim.Optimizer] = {"learner": learner, **optimizers.each}
     start = 0
     if checkpoint.exists():
         saved = torch.load(checkpoint, device)
@@ -96,12 +95,9 @@ def train(backbone: Backbone, head: RpnHead, views: Views, checkpoint: Path, dev
         loss.backward()
         nn.utils.clip_grad_norm_(learner.parameters(), 5.0)
         optimizers.step(_LEARNING_RATE * min(done / 0.02, 1, 0.02 + (1 - done) / 0.6))
-        if step % 4 == 0 or step == len(views):
-            average.update_parameters(head)
         if step % _SAVE_EVERY == 0:
             progress.set_postfix(loss=loss.item())
             partial = checkpoint.with_suffix(".partial")
             torch.save({"step": step} | {name: each.state_dict() for name, each in state.items()}, partial)
             partial.replace(checkpoint)
-    head.load_state_dict(average.module.state_dict())
     return head.eval()

@@ -31,7 +31,7 @@ def add_teacher_boxes(
 
     def load(image: LabelledImage) -> tuple[np.ndarray, np.ndarray]:
         photo = open_photo(image)
-        return np.array(photo.resize(_SIZE)), np.tile(np.float32(photo.size), 2)
+        return np.array(photo.resize(_SIZE)), np.array(photo.size * 2, np.float32)
 
     loader = torch.utils.data.DataLoader(
         images,  # type: ignore[arg-type, var-annotated]

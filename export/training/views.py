@@ -58,7 +58,7 @@ class Views(torch.utils.data.Dataset[Batch]):
                 x, y = (random.uniform(0.3, 0.7, 2) * (width, height)).astype(int).tolist()
                 panes = [(0, 0, x, y), (x, 0, width, y), (0, y, x, height), (x, y, width, height)]
             rows = np.concatenate([self._paint(canvas, pane, random) for pane in panes])[:_MOST_BOXES]
-            pixels[index], labels[index, : len(rows)] = canvas, rows
+            pixels[index], labels[index, : len(rows)] = np.asarray(canvas), rows
         joined = torch.from_numpy(labels[:, : max((labels[..., 4] != PADDING).sum(1).max(), 1)])
         return Batch(torch.from_numpy(pixels), joined[..., :4], joined[..., 4].long())
 

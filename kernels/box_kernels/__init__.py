@@ -1,7 +1,18 @@
 """Box and score kernels on plain arrays. Boxes are (N, 4), x1 y1 x2 y2."""
 
 from box_kernels.clustering import dbscan
-from box_kernels.consolidation import bcc, bcc_centres, leaders, nms, pairwise_iou
+from box_kernels.consolidation import bcc, bcc_centres, leaders, nms, pairwise_iou, partners
 from box_kernels.scores import shortlist, srm, srm_minmax
 
-__all__ = ["bcc", "bcc_centres", "dbscan", "leaders", "nms", "pairwise_iou", "shortlist", "srm", "srm_minmax"]
+__all__ = [
+    "bcc",
+    "bcc_centres",
+    "dbscan",
+    "leaders",
+    "nms",
+    "pairwise_iou",
+    "partners",
+    "shortlist",
+    "srm",
+    "srm_minmax",
+]

@@ -35,6 +35,19 @@ def nms(boxes: ArrayLike, scores: ArrayLike, iou: float, class_ids: ArrayLike | 
     return order[_leaders(boxes, order, class_ids, float(iou))[order] == order]
 
 
+def partners(
+    boxes: ArrayLike, class_ids: ArrayLike, others: ArrayLike, scores: ArrayLike, other_ids: ArrayLike, iou: float
+) -> np.ndarray:
+    """For each box, the best of the `others` of its class that overlap it by more than `iou`, or -1.
+
+    Best is by overlap times the other box's score.
+    """
+    boxes = _as_boxes(boxes)
+    class_ids = _ranked(boxes, boxes[:, 0], class_ids)[3]
+    others, scores, _, other_ids = _ranked(others, scores, other_ids)
+    return _partners(boxes, class_ids, others, scores, other_ids, float(iou))
+
+
 def bcc(
     boxes: ArrayLike, scores: ArrayLike, class_ids: ArrayLike | None = None, *, iou: float = 0.55, part: float = 1.0
 ) -> Clusters:
@@ -94,7 +107,7 @@ def _area(boxes: np.ndarray, index: int) -> float:
 
 
 @kernel
-def _shared(first: np.ndarray, a: int, second: np.ndarray, b: int) -> float:
+def _shared(first: np.ndarray, a: int, second: np.ndarray, b: int) -> np.floating:
     width = min(first[a, 2], second[b, 2]) - max(first[a, 0], second[b, 0])
     height = min(first[a, 3], second[b, 3]) - max(first[a, 1], second[b, 1])
     return max(width, np.float32(0)) * max(height, np.float32(0))
@@ -168,3 +181,18 @@ def _merge(
             other = earlier[other]
         kept[label] = scores[index] * (part if other >= 0 else 1.0)
     return merged, kept, best[:count], labels
+
+
+@kernel
+def _partners(
+    boxes: np.ndarray, ids: np.ndarray, others: np.ndarray, scores: np.ndarray, other_ids: np.ndarray, iou: float
+) -> np.ndarray:
+    chosen = np.full(len(boxes), -1, np.int64)
+    for index in range(len(boxes)):
+        best = -1.0
+        for other in range(len(others)):
+            if ids[index] == other_ids[other]:
+                overlap = _iou(boxes, index, others, other)
+                if overlap > iou and overlap * scores[other] > best:
+                    best, chosen[index] = overlap * scores[other], other
+    return chosen

@@ -28,7 +28,7 @@ def srm_minmax(scores: ArrayLike, quality: ArrayLike) -> np.ndarray:
 
 
 @partial(kernel, fastmath=True)
-def _dot(vectors: np.ndarray, first: int, second: int) -> float:
+def _dot(vectors: np.ndarray, first: int, second: int) -> np.float32:
     total = np.float32(0)
     for axis in range(vectors.shape[1]):
         total += vectors[first, axis] * vectors[second, axis]

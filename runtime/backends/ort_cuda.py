@@ -35,7 +35,6 @@ class OrtCudaLane(Lane):
     def __init__(self, backend: "OrtCudaBackend") -> None:
         super().__init__(backend)
         self._buffers: dict[tuple[str, Port], Any] = {}
-        self._graph_ids = itertools.count(1)
 
     def _allocate(self, port: Port) -> Any:
         value = self.backend.ort.OrtValue
@@ -68,7 +67,7 @@ class OrtCudaLane(Lane):
                 for port in graph.outputs:
                     binding.bind_ortvalue_output(port, tensors[step.tensor(port)])
                 options = self.backend.ort.RunOptions()
-                options.add_run_config_entry("gpu_graph_id", str(next(self._graph_ids)))
+                options.add_run_config_entry("gpu_graph_id", str(next(self.backend.graph_ids)))
                 runs.append((session, binding, options))
             return tensors, runs
 
@@ -99,6 +98,7 @@ class OrtCudaBackend(Backend):
         # ONNX Runtime lists the provider even without a GPU, so ask the driver.
         self.machine = f"ONNX Runtime {self.ort.__version__}, {gpu_name(device)}"
         self.ort.preload_dlls()
+        self.graph_ids = itertools.count(1)  # the lanes share sessions, so they must not share ids
         self._thread = ThreadPoolExecutor(1, "ovdet-cuda")
 
     def on_gpu_thread(self, work: Callable[[], Any]) -> Any:

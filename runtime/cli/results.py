@@ -56,7 +56,7 @@ class Journal:
             self._file.close()
 
     def write_coco(self, path: Path, labels: CocoSet | None) -> None:
-        """Ids come from `labels`. Without it, an image's id is its numeric name or its path, and a class's its index."""
+        """Ids come from `labels`. Without it, an image's is its numeric name or its path, and a class's its index."""
         image_ids = {image.path.name: image.id for image in labels.images} if labels else {}
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w") as file:

@@ -13,7 +13,6 @@ from runtime.frame import Candidates, Frame
 from runtime.matching import SAME_MEANING, KnownClasses
 from runtime.shapes import REGIONS
 
-_LABELS = 4  # open classes that one box may take
 _KNOWN_FLOOR = 0.02  # a known class is considered from this probability
 
 
@@ -35,6 +34,7 @@ class Regions:
     """
 
     source: str
+    labels: int = 4  # open classes that one box may take
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -49,7 +49,7 @@ class Regions:
         graph, classes = frame.graph(self.source), len(frame.vocabulary.ids)
         canvas, chunks = frame.canvas(graph), frame.models.lexicon.chunks(frame.vocabulary)
         frame.lane.hold(chunks.tensors)
-        plan = _plan(graph, frame.graph("regions"), chunks.count)
+        plan = _plan(graph, frame.graph("regions"), chunks.runs)
         boxes, cues, trained, *matches = frame.lane.run(plan, canvas.pixels)
         logits, background = np.ascontiguousarray(np.concatenate(matches, 2)[..., :classes])
 
@@ -60,7 +60,7 @@ class Regions:
             probability[:, known.rows] = np.maximum.reduceat(trained[:, known.columns], known.starts, 1)
             is_known[known.rows] = True
         regions, rows, odds = shortlist(
-            logits, background, probability > _KNOWN_FLOOR, chunks.meanings, SAME_MEANING, _LABELS
+            logits, background, probability > _KNOWN_FLOOR, chunks.meanings, SAME_MEANING, self.labels
         )
         features = np.empty((len(rows), 2 + cues.shape[1]), np.float32)
         features[:, 0] = np.log(sigmoid(odds))

@@ -26,11 +26,11 @@ def crop_logits(frame: Frame, boxes: np.ndarray, rows: np.ndarray) -> np.ndarray
 class Relabel:
     """Rescores the best `labels` open-class candidates of each of the best `crops` objects.
 
-    Known classes already have a better judge, and a candidate under `floor` could not rise far enough to matter.
+    Known classes already have a better judge, and an object under `floor` could not rise far enough to matter.
     """
 
     crops: int = 8
-    labels: int = 5
+    labels: int = 8
     floor: float = 0.01
     parts = ("crops",)
 
@@ -49,16 +49,17 @@ class Relabel:
         looks, written = frame.vocabulary.looks, ~found.known
         if len(looks):  # the labeller has not seen the examples
             written &= ~looks[found.rows].any(1)
-        chosen = np.flatnonzero(written & (found.scores >= self.floor))
+        chosen = np.flatnonzero(written)
         objects, which = np.unique(
             leaders(found.boxes[chosen], found.scores[chosen], _SAME_OBJECT), return_inverse=True
         )
-        boxes = found.boxes[chosen[objects[: self.crops]]]
+        best = found.take(chosen[objects[: self.crops]])
+        boxes = best.boxes[best.scores >= self.floor]
         if len(boxes) == 0:
-            return chosen, np.empty((0, 3), np.float32)
+            return chosen[:0], np.empty((0, 3), np.float32)
         kept = np.concatenate([np.flatnonzero(which == crop)[: self.labels] for crop in range(len(boxes))])
         chosen, which = chosen[kept], which[kept]
         rows, columns = np.unique(found.rows[chosen], return_inverse=True)
         logits = crop_logits(frame, boxes, rows)[which, columns]
-        best = np.array([logits[which == crop].max() for crop in range(len(boxes))])
-        return chosen, np.stack([logit(found.scores[chosen]), logits, logits - best[which]], 1)
+        top = np.array([logits[which == crop].max() for crop in range(len(boxes))])
+        return chosen, np.stack([logit(found.scores[chosen]), logits, logits - top[which]], 1)

@@ -32,9 +32,17 @@ def segment(frame: Frame, boxes: np.ndarray) -> tuple[list[Patch], np.ndarray]:
     for start in range(0, len(distinct), batch):
         prompts = boxes[distinct[start : start + batch]]
         logits, estimates = frame.lane.run(_DECODE, np.resize(prompts / canvas.extent, (batch, 4)))
-        patches += [_near(grid, box, canvas.extent) for box, grid in zip(prompts, logits, strict=False)]
-        quality += estimates[: len(prompts)].tolist()
+        for index, box in enumerate(prompts):
+            chosen = choose_mask(logits[:, index], estimates[:, index], bundle.part("sam").info["stability"])
+            patches.append(_near(logits[chosen, index], box, canvas.extent))
+            quality.append(estimates[chosen, index])
     return [patches[index] for index in which], np.array(quality, np.float32)[which]
+
+
+def choose_mask(logits: np.ndarray, estimates: np.ndarray, stability: float) -> int:
+    """SAM's single answer, 0, unless too much of its area hangs on logits near zero: then its best alternative."""
+    sure, possible = np.count_nonzero(logits[0] > 0.05), np.count_nonzero(logits[0] > -0.05)
+    return 0 if sure >= stability * possible else 1 + int(estimates[1:].argmax())
 
 
 def _near(grid: np.ndarray, box: np.ndarray, extent: np.ndarray) -> Patch:

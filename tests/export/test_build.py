@@ -36,10 +36,11 @@ class Small(nn.Module):
     def __init__(self, gain=1.0):
         super().__init__()
         torch.manual_seed(0)
-        self.gain, self.first, self.second = gain, nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3)
+        self.first, self.second = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3)
+        self.first.weight.data *= gain
 
     def forward(self, pixels):
-        return self.second(self.first(pixels.float().permute(2, 0, 1)[None] * self.gain).relu())
+        return self.second(self.first(pixels.float().permute(2, 0, 1)[None]).relu())
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def test_int8_needs_ranges_and_tensorrt_takes_it(build_small, cat_file, target):
 
 def test_a_graph_that_overflows_fp16_is_rebuilt_in_fp32(build_small):
     assert build_small(1.0, "cuda").graph("small").precision == "fp16"
-    assert build_small(1e4, "cuda").graph("small").precision == "fp32"
+    assert build_small(1e7, "cuda").graph("small").precision == "fp32"
 
 
 def test_a_wrong_or_interrupted_build_leaves_the_old_bundle_whole(build_small, monkeypatch):

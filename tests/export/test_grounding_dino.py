@@ -70,7 +70,7 @@ def test_the_engine_matches_the_library(built, library, coffee, cat):
     assert np.abs(np.diff(best, axis=0)).max(1).min() > 0.005, "the outputs must vary with the image and prompts"
 
 
-def test_a_shortlist_reuses_the_text_features_and_runs_the_backbone_once(built, library, coffee, monkeypatch):
+def test_a_shortlist_reuses_the_text_features_and_runs_the_backbone_once(built, library, coffee):
     chosen = np.array([9, 1, 5, 0, 7])
 
     class Hint:
@@ -84,7 +84,7 @@ def test_a_shortlist_reuses_the_text_features_and_runs_the_backbone_once(built, 
         engine.detect(small(coffee), NAMES)
         with engine._backend.lane() as lane:
             graphs, run = [], lane.run
-        monkeypatch.setattr(lane, "run", lambda plan, *each: graphs.append(plan.steps[0].graph) or run(plan, *each))
+        lane.run = lambda plan, *each: graphs.append(plan.steps[0].graph) or run(plan, *each)
         found = engine.detect(small(coffee), NAMES, 0, 300)
     assert graphs == ["grounding_image_landscape", "grounding_landscape"]
     boxes, scores, numbers = (each[:290] for each in ground(*library[:2], small(coffee), [[NAMES[n] for n in chosen]]))

@@ -27,6 +27,7 @@ from runtime.frame import Frame
 from runtime.images import read_image
 from runtime.stages.regions import embed, propose
 from runtime.stages.relabel import crop_logits
+from runtime.stages.segment import choose_mask
 from tests.support.checks import CAT, CUP, SPOON
 
 BOXES = torch.tensor([CUP, SPOON, [0, 0, 600, 400], [590, 395, 600, 400]]) / torch.tensor([600, 400, 600, 400])
@@ -118,10 +119,13 @@ def small_sam(folder):
 @pytest.mark.parametrize("original", [False, True])
 def test_the_batched_sam_decoder_equals_the_librarys(original, coffee, tmp_path):
     folder, size = (small_sam(tmp_path), 256) if original else (fetch(DEFAULTS.sam), 1024)
-    encoder, decoder = sam_part(folder, size).graphs
+    part = sam_part(folder, size)
+    encoder, decoder = part.graphs
     photo = Image.fromarray(coffee)
     pixels = stretched(photo, (size, size))
     logits, quality = decoder.module(BOXES, *encoder.module(pixels))
+    chosen = [choose_mask(logits[:, n].numpy(), quality[:, n].numpy(), part.info["stability"]) for n in range(4)]
+    logits, quality = logits[chosen, range(4)], quality[chosen, range(4)]
     model = load_pretrained(transformers.SamModel if original else transformers.Sam2Model, folder)
     expected = model(encoder.module.normalize(pixels[None]), input_boxes=BOXES[None] * size, multimask_output=False)
     torch.testing.assert_close(logits[:3], expected.pred_masks[0, :3, 0], atol=0.02, rtol=0.01)

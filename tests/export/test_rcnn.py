@@ -81,7 +81,7 @@ def test_the_engine_matches_torchvision_and_tensorrt_builds_it(bundle, tmp_path,
             wanted = expected["boxes"], expected["scores"], expected["labels"] - 1
             assert_rows_match(found.boxes, found.scores, found.class_ids, *wanted, pixels=0.1, score=1e-3)
     with Engine(built, "balanced", "cpu") as engine:
-        assert engine.trained_classes(["Bolt", "cup"]) == {"Bolt"}
+        assert engine.trained_classes(["Bolt", "saucer"]) == {"Bolt"}
         assert {"bolt", "cup"} == set(engine.detect(coffee, ["bolt", "cup"], 0).labels)
 
 
@@ -97,9 +97,10 @@ def test_published_weights_give_known_boxes_and_then_background(tmp_path, monkey
     part = part_source("detector", BuildOptions(detector=name, size=256)).make(None)
     boxes, objectness, known = part.graphs[0].module(stretched(Image.fromarray(coffee), SIZE))[:3]
     (expected,) = model(as_input(coffee))
-    count = len(expected["scores"])
+    named = torch.isin(expected["labels"], part.graphs[0].module.columns)  # COCO's ids have gaps
+    count = int(named.sum())
     assert len(part.info["classes"]) == 80 and 0 < count < 90
-    np.testing.assert_allclose(known[:count].amax(1), expected["scores"], atol=0.02)
+    np.testing.assert_allclose(known[:count].amax(1), expected["scores"][named], atol=0.002)
     assert not known[count:].any() and boxes[count].any() and objectness[count] > 0
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torchvision import ops
 
-from box_kernels import bcc, bcc_centres, nms, pairwise_iou
+from box_kernels import bcc, bcc_centres, nms, pairwise_iou, partners
 
 
 def crowd(seed):
@@ -11,7 +11,7 @@ def crowd(seed):
     count = random.integers(1, 300)
     corners = random.uniform(0, 150, (count, 2))
     boxes = np.hstack([corners, corners + random.uniform(5, 120, (count, 2))]).astype(np.float32)
-    return boxes, random.permutation(count).astype(np.float32) / count, random.integers(3, size=count)
+    return boxes, (random.permutation(count) / count).astype(np.float32), random.integers(3, size=count)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -46,6 +46,12 @@ def test_centre_clustering_averages_by_score_and_keeps_noise_points():
     boxes = [[0, 0, 10, 10], [4, 0, 14, 10], [200, 0, 210, 10], [400, 0, 410, 10]]
     clusters = bcc_centres(boxes, [0.75, 0.25, 0.5, 0.4], min_samples=2)
     np.testing.assert_allclose(clusters.boxes, [[1, 0, 11, 10], *boxes[2:]])
+
+
+def test_a_partner_has_the_class_and_the_best_mix_of_overlap_and_score():
+    others = [[0, 0, 10, 10], [0, 0, 10, 9], [0, 0, 10, 10], [0, 0, 10, 4]]
+    chosen = partners([[0, 0, 10, 10]] * 2, [0, 2], others, [0.1, 0.5, 0.9, 1], [0, 0, 1, 0], 0.5)
+    assert chosen.tolist() == [1, -1]
 
 
 def test_empty_and_mismatched_input():

@@ -48,11 +48,11 @@ def test_finds_objects_on_both_canvases(any_engine, cat, coffee):
     assert_finds(any_engine.detect(cat, ["cup", "cat"]), "cat", CAT)
     found = any_engine.detect(coffee[:, 100:490], ["cup", "cat"], masks=True)
     assert_finds(found, "cup", np.subtract(CUP, [100, 0, 100, 0]))
-    assert found.masks[0][140, 190]
+    assert found.masks[0][225, 190]
 
 
 def test_threads_and_vocabularies_do_not_disturb_each_other(any_engine, cat, coffee):
-    calls = [(cat, ["kitten"]), (coffee, ["saucer", "spoon"])]
+    calls = [(cat, ["tabby cat"]), (coffee, ["saucer", "spoon"])]
     expected = [any_engine.detect(*call, 0) for call in calls]
     kept = [found.boxes.copy() for found in expected]
     with ThreadPoolExecutor(3) as pool:

@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import pytest
 
 from runtime import BundleError, Engine, InputError
@@ -24,7 +27,9 @@ def test_a_light_bundle_serves_fast_and_names_what_it_lacks(bundle, tmp_path, ca
 @pytest.mark.parametrize("content", [b"", b"\0" * 1000, None])
 def test_a_damaged_graph_is_named(bundle, tmp_path, cat, content):
     copy = linked_copy(bundle, tmp_path)
-    (weights,) = copy.glob("rpn-*/rpn_landscape.weights")
+    (part,) = copy.glob("rpn-*")
+    part.unlink()
+    weights = shutil.copytree(bundle / part.name, part, copy_function=os.symlink) / "rpn_landscape.weights"
     weights.unlink()
     if content is not None:
         weights.write_bytes(content)

@@ -163,8 +163,9 @@ def test_eval(ovdet, photos, tmp_path):
 def test_doctor(ovdet, bundle, tmp_path):
     light = linked_copy(bundle, tmp_path, keep_parts("text"))
     assert "text (fp32, timm/resnet50_clip.openai): ok" in ovdet("doctor", "--bundle", light).stdout
-    next(light.glob("text-*/background.npy")).unlink()
-    assert "FAILED" in ovdet("doctor", "--bundle", light, status=1).stdout
+    manifest = light / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"background.npy": "', '"background.npy": "0'))
+    assert "background.npy is damaged" in ovdet("doctor", "--bundle", light, status=1).stdout
 
 
 def test_an_error_is_one_line(tmp_path, cat_file):

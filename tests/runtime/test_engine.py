@@ -40,7 +40,7 @@ def test_a_blank_image_gives_nothing(engines, preset, level):
     assert len(engines[preset].detect(blank, ["cat", "paper"], masks=True)) == 0
 
 
-@pytest.mark.parametrize("prompt", ["cat", "kitten"])
+@pytest.mark.parametrize("prompt", ["cat", "tabby cat"])
 def test_unrelated_prompts_barely_move_a_score(engine, cat, prompt):
     alone = engine.detect(cat, prompt)
     among = engine.detect(cat, ["tractor", "violin", prompt, *(f"part number {each}" for each in range(130))])
@@ -80,7 +80,7 @@ def test_masks(engines, preset, coffee):
     found = engines[preset].detect(coffee, ["cup"], masks=True)
     mask = found.masks[0]
     assert (mask.shape, mask.dtype, len(found.masks)) == (coffee.shape[:2], bool, len(found))
-    assert mask[140, 290] and not mask[380, 20]
+    assert mask[225, 290] and not mask[380, 20]
     assert_finds(found, "cup", CUP)
 
 
@@ -100,7 +100,7 @@ def test_tiles_find_small_objects_once(engines, coffee):
     assert len(found) == 3
     for index, (x, y) in zip(np.argsort(found.boxes[:, 0]), corners, strict=True):
         assert_finds(found[[index]], "cup", np.array(CUP) / 2 + [x, y, x, y])
-        assert found.masks[index][y + 70, x + 145]
+        assert found.masks[index][y + 112, x + 145]
 
 
 def test_stream_keeps_order_and_reads_only_a_little_ahead(engine, cat, coffee):

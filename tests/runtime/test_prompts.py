@@ -30,8 +30,16 @@ def test_synonyms_are_averaged_as_in_saeg(engine):
 
 @pytest.mark.parametrize(
     ("prompts", "cause"),
-    [([], "empty"), ({}, "empty"), ([" "], "empty"), (["very " * 90], "limit is 77"), ("x" * 10**6, "token limit")]
-    + [([3], "must be text"), (b"cat", "not bytes"), (list(map(str, range(50_001))), "past the limit")],
+    [
+        ([], "empty"),
+        ({}, "empty"),
+        ([" "], "empty"),
+        (["very " * 90], "limit is 77"),
+        ("x" * 10**6, "token limit"),
+        ([3], "must be text"),
+        (b"cat", "not bytes"),
+        (list(map(str, range(50_001))), "past the limit"),
+    ],
     ids=range(8),
 )
 def test_bad_prompts_name_the_cause(engine, prompts, cause):
@@ -79,11 +87,11 @@ def test_a_second_engine_reads_prompts_from_the_disk_cache(bundle, engine, monke
 
 
 def test_ten_thousand_classes(engine, cat):
-    two = engine.vocabulary(["tractor", "kitten"])
+    two = engine.vocabulary(["tractor", "tabby cat"])
     rows = np.arange(10_000)
-    is_kitten = (rows == 9_876).astype(int)
-    names = tuple("kitten" if each else f"tractor {row}" for row, each in enumerate(is_kitten))
-    many = Vocabulary(names, rows, tuple((name,) for name in names), two.words[is_kitten], two.looks, two.model)
+    is_cat = (rows == 9_876).astype(int)
+    names = tuple("tabby cat" if each else f"tractor {row}" for row, each in enumerate(is_cat))
+    many = Vocabulary(names, rows, tuple((name,) for name in names), two.words[is_cat], two.looks, two.model)
     found = engine.detect(cat, many)
-    assert_finds(found, "kitten", CAT)
+    assert_finds(found, "tabby cat", CAT)
     assert set(found.class_ids) == {9_876}

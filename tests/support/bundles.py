@@ -1,8 +1,6 @@
 """Cheap copies of a bundle, for tests that change one."""
 
 import json
-import os
-import shutil
 
 import pytest
 
@@ -11,10 +9,11 @@ from runtime.bundle import Bundle
 
 
 def linked_copy(bundle, parent, edit=lambda manifest: None):
-    """A bundle of links to the original's files, with its own manifest, which `edit` may change."""
-    skipped = shutil.ignore_patterns("manifest.json", ".lock")
-    copy = shutil.copytree(bundle, parent / "copy", copy_function=os.symlink, ignore=skipped)
-    manifest = json.loads((bundle / "manifest.json").read_text())
+    """A bundle of links to the original's parts, with its own manifest, which `edit` may change."""
+    copy, manifest = parent / "copy", json.loads((bundle / "manifest.json").read_text())
+    copy.mkdir(parents=True)
+    for part in manifest["parts"].values():
+        (copy / part["folder"]).symlink_to(bundle / part["folder"])
     edit(manifest)
     (copy / "manifest.json").write_text(json.dumps(manifest))
     return copy
@@ -27,7 +26,7 @@ def with_part(bundle, parent, name, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("export.build.wanted_parts", lambda _: [name])
         built = build(BuildOptions(out=parent / "part", **options))
-    os.symlink(built.folder / built.part(name).folder, copy / built.part(name).folder)
+    (copy / built.part(name).folder).symlink_to(built.folder / built.part(name).folder)
     Bundle(copy, built.target, kept | built.parts).save()
     return copy
 

@@ -79,7 +79,8 @@ class _Stream:
 class _Allocation:
     def __init__(self, gpu, size):
         gpu.use("allocate")
-        block = np.full(size, 0xFF, np.uint8)
+        block = np.full(size + 256, 0xFF, np.uint8)
+        block = block[-block.ctypes.data % 256 :][:size]
         self.gpu, self.address = gpu, block.ctypes.data
         gpu.memory[self.address] = block
 
