@@ -88,7 +88,7 @@ def segment_tiles(frame: Frame, windows: np.ndarray, boxes: np.ndarray) -> list[
     for index in np.unique(chosen):
         rows, offset = np.flatnonzero(chosen == index), np.tile(windows[index, :2], 2).astype(np.float32)
         found, _ = segment(_window_frame(frame, windows[index]) if index else frame, boxes[rows] - offset)
-        patches |= {row: Patch(each.logits, each.window + offset) for row, each in zip(rows, found, strict=True)}
+        patches |= {int(row): Patch(each.logits, each.window + offset) for row, each in zip(rows, found, strict=True)}
     return [patches[row] for row in range(len(boxes))]
 
 
