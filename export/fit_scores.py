@@ -29,7 +29,9 @@ from runtime.stages.relabel import Relabel
 
 _SOURCES = ("rpn", "detector")
 _OVERLAPS = (0.5, 0.6, 0.7, 0.8)
-_FIRING = 0.013  # the share of absent classes that pass the threshold; the promise is 2% on other images
+# The shares of absent classes that pass the threshold. The promise is 2% on other images; trained classes are
+# found well with less, which spares their users many duplicates.
+_FIRING_KNOWN, _FIRING_OPEN = 0.009, 0.015
 _CROPPED_IMAGES = 150
 
 
@@ -63,13 +65,15 @@ def _fit_source(images: list[LabelledImage], seen: list[Evidence], count: int, c
     return weights
 
 
-def _shift(images: list[LabelledImage], found: Sequence[Candidates], classes: int) -> float:
-    """What to add to every logit so that the threshold lets `_FIRING` of the absent classes through."""
+def _shift(
+    images: list[LabelledImage], found: Sequence[Candidates], classes: int, firing: float = _FIRING_OPEN
+) -> float:
+    """What to add to every logit so that the threshold lets `firing` of the absent classes through."""
     best = np.zeros((len(images), classes))
     for row, image, each in zip(best, images, found, strict=True):
         np.maximum.at(row, each.rows, each.scores)
         row[image.class_ids] = np.nan
-    return float(logit(np.array(THRESHOLD)) - logit(np.array(np.nanquantile(best, 1 - _FIRING))))
+    return float(logit(np.array(THRESHOLD)) - logit(np.array(np.nanquantile(best, 1 - firing))))
 
 
 def _candidates(*scored: tuple[Evidence, np.ndarray]) -> Candidates:
@@ -109,7 +113,9 @@ def fit(images: list[LabelledImage], frames: Callable[[], Iterator[Frame]], clas
     for source, own in seen.items():
         count = own[0].features.shape[1]
         known[source] = _fit_source(images, own, count, class_weights)
-        known[source][-1] += _shift(images, [_candidates((each, known[source])) for each in own], classes)
+        known[source][-1] += _shift(
+            images, [_candidates((each, known[source])) for each in own], classes, _FIRING_KNOWN
+        )
         opened[source] = _fit_source(images, own, count - 1, class_weights)
 
     def joined() -> list[Candidates]:
