@@ -48,7 +48,7 @@ class Consolidate:
     """BCC over all sources' candidates; see `box_kernels.bcc`."""
 
     iou: float = 0.6
-    part: float = 0.5
+    part: float = 0.7
     parts = ()
 
     def __call__(self, frame: Frame, found: Candidates) -> Candidates:
