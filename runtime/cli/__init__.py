@@ -30,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     log = logging.getLogger("ovdet")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that open files are finished
     try:
         app(arguments, prog_name="ovdet")
