@@ -2,6 +2,7 @@
 
 import json
 import platform
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -27,6 +28,7 @@ _TABLES = []
 def pytest_addoption(parser):
     add = parser.getgroup("ovdet").addoption
     add("--data", action="append", default=[], help="A COCO-format folder, or a label file in one. Repeatable.")
+    add("--images", type=int, help="Use only the first so many images of each set.")
     add("--examples", type=Path, help="A COCO-format folder to cut example prompts from.")
     add("--categories", type=Path, help="LVIS's categories as JSON, for the 1,203-class timings.")
     add("--bundle", type=Path, help="An `accurate` bundle. Default: one is built in the cache.")
@@ -87,7 +89,8 @@ def fast(bundle, backend):
 @pytest.fixture(scope="session")
 def dataset(request, bundle):
     path = request.param
-    return unseen(CocoSet.read(path) if path.is_dir() else CocoSet.read(path.parent, path.name), Bundle.open(bundle))
+    whole = unseen(CocoSet.read(path) if path.is_dir() else CocoSet.read(path.parent, path.name), Bundle.open(bundle))
+    return replace(whole, images=whole.images[: request.config.getoption("images")])
 
 
 @pytest.fixture(scope="session")

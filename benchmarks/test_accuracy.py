@@ -12,40 +12,17 @@ from PIL import Image
 from benchmarks.plots import plot_sizes
 from benchmarks.sweep import Sweep
 from benchmarks.timing import MEDIAN, race
+from benchmarks.variants import compare, swapped
 from box_kernels import srm_minmax
 from export.build import BuildOptions, build
 from runtime import Engine, Example, evaluation
 from runtime.cache import cache_folder
 from runtime.coco import CocoSet, xywh
 from runtime.frame import Frame
-from runtime.presets import PRESETS
 from runtime.stages import papers
 from runtime.stages.consolidate import Consolidate
 from runtime.stages.regions import propose
 from runtime.stages.segment import Refine
-
-
-def swapped(name, kind, *stages):
-    """The preset with `stages` in place of its stage of that kind."""
-    old = PRESETS[name].stages
-    return replace(
-        PRESETS[name], stages=tuple(new for each in old for new in (stages if type(each) is kind else [each]))
-    )
-
-
-def compare(sweep, dataset, presets, *watchers):
-    """Each preset's figures. A watcher is called with every image and its picture, while its tensors are known."""
-    engines = {name: sweep.engine(preset) for name, preset in presets.items()}
-    vocabularies = {name: engine.vocabulary(dataset.classes) for name, engine in engines.items()}
-    results = defaultdict(list)
-    for image, picture in sweep.pictures(dataset):
-        for name, engine in engines.items():
-            results[name].append(engine.detect(picture, vocabularies[name], 0, evaluation.most(dataset)))
-        for watcher in watchers:
-            watcher(image, picture)
-    rows = {name: evaluation.score(engine, dataset, results[name]) for name, engine in engines.items()}
-    assert all(any(map(len, each)) for each in results.values())
-    return rows
 
 
 class OneAtATime:
@@ -196,16 +173,3 @@ def test_canvas_sizes(bundle, backend, dataset, photo, report):
         assert row["AP"] > 0
     path = plot_sizes({size: (row[MEDIAN], row["AP"]) for size, row in rows.items()})
     report(f"fast by --size, plotted in {path}", rows)
-
-
-@pytest.mark.long
-def test_the_cooperative_recipe_and_its_ablation(bundle, backend, dataset, report):
-    recipe = partial(swapped, "cooperative")
-    presets = {
-        "as published": "cooperative",
-        "without SAM": recipe(papers.SegmentAll),
-        "without SRM": recipe(papers.SegmentAll, papers.SegmentAll(srm=False)),
-        "without SAEG": replace(PRESETS["cooperative"], synonyms=False),
-        "without the labeller": recipe(papers.KnownAndBackground, papers.KnownAndBackground(label=False)),
-    }
-    report("The cooperative paper's recipe", compare(Sweep(bundle, backend), dataset, presets))

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.baseline import Baseline
 from benchmarks.timing import against, race
-from benchmarks.torch_runner import torch_bundle
+from benchmarks.torch_runner import CompiledBackend, TorchBackend, torch_bundle
 from box_kernels import pairwise_iou
 from export.options import BuildOptions
 from export.targets import best_target
@@ -31,15 +31,15 @@ def parity(engine):
     (boxes, wanted), (embeddings, true) = found
     twins = boxes[pairwise_iou(wanted[:10], boxes).argmax(1)]
     error = float((np.abs(twins - wanted[:10]) * [640, 480, 640, 480]).max())
-    return {"box error, px": error, "least cosine": float((embeddings * true).sum(1).min())}
+    return {"box error, px": error, "1 - least cosine": 1 - float((embeddings * true).sum(1).min())}
 
 
-@pytest.mark.parametrize("kernels", ["the bundle's", "PyTorch's"])
-def test_fast_on_a_gpu(kernels, request, photo, coco_classes, tmp_path, report):
+@pytest.mark.parametrize("runner", [None, TorchBackend, CompiledBackend], ids=["bundle", "pytorch", "compiled"])
+def test_fast_on_a_gpu(runner, request, photo, coco_classes, tmp_path, report):
     clip = request.config.getoption("clip")
-    if kernels == "PyTorch's":
+    if runner:
         pytest.importorskip("pycuda.driver")
-        engine = Engine(tmp_path, "fast", torch_bundle(tmp_path, BuildOptions(clip=clip)))
+        engine = Engine(tmp_path, "fast", torch_bundle(tmp_path, BuildOptions(clip=clip), runner))
     elif best_target() == "cpu":
         pytest.skip("needs TensorRT or onnxruntime-gpu")
     else:
@@ -52,5 +52,5 @@ def test_fast_on_a_gpu(kernels, request, photo, coco_classes, tmp_path, report):
         }
         rows = against(race(calls), "baseline", "detect")
         rows["detect"] |= parity(engine)
-        assert rows["detect"]["least cosine"] > 0.99
+        assert rows["detect"]["1 - least cosine"] < 0.01
         report(f"{torch.cuda.get_device_name()}, the {engine.backend} backend's kernels, weights from {clip}", rows)

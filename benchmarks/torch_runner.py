@@ -5,6 +5,7 @@ those of PyTorch's kernels, never TensorRT's.
 """
 
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -23,14 +24,15 @@ from runtime.bundle import Bundle, Part, Port, checksum
 class TorchBackend(CudaBackend):
     name = "pytorch"
     modules: ClassVar[dict[str, nn.Module]]
+    compiled: ClassVar[tuple[str, ...]] = ()  # the graphs that torch.compile fuses first
 
     def _load(self, graph: str) -> Any:
-        module = self.modules[graph].cuda(self.device)
+        module = deepcopy(self.modules[graph]).cuda(self.device)  # the export keeps its models for reuse
         for layer in module.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear) and self.bundle.graph(graph).precision == "fp16":
                 layer.half().to(memory_format=torch.channels_last)
         torch.cuda.synchronize(self.device)
-        return module
+        return torch.compile(module, dynamic=False) if graph in self.compiled else module
 
     def view(self, address: int, port: Port) -> Tensor:
         interface = {"shape": port.shape, "typestr": np.dtype(port.dtype).str, "data": (address, False), "version": 2}
@@ -55,6 +57,11 @@ class TorchBackend(CudaBackend):
                     output.copy_(result)
 
         return launch
+
+
+class CompiledBackend(TorchBackend):
+    name = "torch.compile"
+    compiled = ("rpn_landscape", "regions_landscape", "match")
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from runtime.matching import SAME_MEANING, KnownClasses
 from runtime.shapes import REGIONS
 
 _KNOWN_FLOOR = 0.02  # a known class is considered from this probability
+_KNOWN_PAIRS = 300  # of those, the best so many: the thousands below them change no AP, and would slow BCC
 
 
 class Evidence(NamedTuple):
@@ -43,7 +44,9 @@ class Regions:
     def __call__(self, frame: Frame, found: Candidates) -> Candidates:
         evidence = self.evidence(frame)
         scores = score(evidence, fitted()["sources"][self.source])
-        return found.with_source(evidence.boxes, scores, evidence.rows, evidence.known)
+        room = _KNOWN_PAIRS + np.count_nonzero(~evidence.known)
+        kept = np.argsort(np.where(evidence.known, -scores, -np.inf))[:room]
+        return found.with_source(evidence.boxes.take(kept, 0), scores[kept], evidence.rows[kept], evidence.known[kept])
 
     def evidence(self, frame: Frame) -> Evidence:
         graph, classes = frame.graph(self.source), len(frame.vocabulary.ids)
@@ -64,9 +67,9 @@ class Regions:
         )
         features = np.empty((len(rows), 2 + cues.shape[1]), np.float32)
         features[:, 0] = np.log(sigmoid(odds))
-        features[:, 1:-1] = logit(cues)[regions]
+        features[:, 1:-1] = logit(cues).take(regions, 0)
         features[:, -1] = logit(probability[regions, rows])
-        boxes = frame.clip(boxes * canvas.extent)[regions]
+        boxes = frame.clip(boxes * canvas.extent).take(regions, 0)
         return Evidence(boxes, rows, features, is_known[rows], known.also_open[rows])
 
 

@@ -1,0 +1,56 @@
+"""The cooperative paper's own recipe. It takes many seconds an image, so give --images."""
+
+import time
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from benchmarks.cooperative_baseline import CooperativeBaseline
+from benchmarks.sweep import Sweep
+from benchmarks.timing import MEDIAN, against
+from benchmarks.variants import compare, swapped
+from runtime import Engine, evaluation
+from runtime.images import read_image
+from runtime.presets import PRESETS
+from runtime.stages import papers, relabel
+
+pytestmark = pytest.mark.long
+
+
+def test_accurate_against_the_recipe_in_pytorch(bundle, backend, dataset, report):
+    photos, baseline = [read_image(each.path).image for each in dataset.images], CooperativeBaseline(dataset.classes)
+    results, times = defaultdict(list), defaultdict(list)
+    with Engine(bundle, "accurate", backend) as engine:
+        calls = {"accurate": partial(engine.detect, prompts=dataset.classes, threshold=0), "the recipe": baseline}
+        with mock.patch.object(relabel, "crop_logits", wraps=relabel.crop_logits) as labelled:
+            for photo in photos:  # this also loads the graphs and encodes the classes
+                calls["accurate"](photo)
+        for photo in photos:
+            for name, call in calls.items():
+                start = time.perf_counter()
+                results[name].append(call(photo))
+                times[name].append(1e3 * (time.perf_counter() - start))
+    crops = {"accurate": sum(len(call.args[1]) for call in labelled.call_args_list), "the recipe": baseline.crops}
+    rows = {
+        name: {MEDIAN: float(np.median(times[name])), "crops an image": crops[name] / len(photos)}
+        | evaluation.average_precision(dataset, results[name])
+        for name in calls
+    }
+    assert all(row["AP"] > 0 for row in rows.values())
+    report(f"The same checkpoints on {len(photos)} images", against(rows, "the recipe"))
+
+
+def test_ablation(bundle, backend, dataset, report):
+    recipe = partial(swapped, "cooperative")
+    presets = {
+        "as published": "cooperative",
+        "without SAM": recipe(papers.SegmentAll),
+        "without SRM": recipe(papers.SegmentAll, papers.SegmentAll(srm=False)),
+        "without SAEG": replace(PRESETS["cooperative"], synonyms=False),
+        "without the labeller": recipe(papers.KnownAndBackground, papers.KnownAndBackground(label=False)),
+    }
+    report("The cooperative paper's recipe", compare(Sweep(bundle, backend), dataset, presets))
