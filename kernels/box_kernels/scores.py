@@ -65,12 +65,12 @@ def shortlist(
                     top[slot] = top[slot - 1]
                     slot -= 1
                 top[slot] = margin
-        room = count
+        ties = np.count_nonzero(top == top[-1])  # the places that classes level with the last one may take
         for index in range(classes):
             rival = background[row, index]
-            likely = room > 0 and logits[row, index] - rival >= top[count - 1]
-            room -= likely
-            if likely or wanted[row, index]:
+            margin = logits[row, index] - rival
+            ties -= margin == top[-1]
+            if margin > top[-1] or (margin == top[-1] and ties >= 0) or wanted[row, index]:
                 if index != best and logits[row, best] > rival and _dot(meanings, index, best) < same:
                     rival = logits[row, best]
                 regions[found], class_ids[found], odds[found] = row, index, logits[row, index] - rival

@@ -17,6 +17,11 @@ def test_srm_judges_each_box_alone():
     assert srm([0.6], [0.95])[0] == together[0]
 
 
+def test_classes_that_tie_do_not_push_out_a_better_one():
+    logits, unwanted = np.float32([[5, 5, 5, 5, 9]]), np.zeros((1, 5), bool)
+    assert shortlist(logits, 0 * logits, unwanted, np.eye(5, dtype=np.float32), 0.7, 3)[1].tolist() == [0, 1, 4]
+
+
 def test_a_class_competes_with_a_stronger_class_unless_they_mean_the_same():
     logits, background = np.float32([[25, 28, 10]]), np.float32([[20, 20, 20]])
     unwanted, different = np.zeros((1, 3), bool), np.eye(3, dtype=np.float32)
