@@ -19,7 +19,7 @@ class Backbone(nn.Module):
 
     def __init__(self, visual: Any) -> None:
         super().__init__()
-        self.normalize = Normalize(open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD)
+        self.normalize: nn.Module = Normalize(open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD)
         self.resnet = copy.deepcopy(visual).eval()
         del self.resnet.attnpool
         fold_batch_norms(self.resnet)

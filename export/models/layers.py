@@ -20,12 +20,15 @@ class Normalize(nn.Module):
 
     def __init__(self, mean: Sequence[float], std: Sequence[float]) -> None:
         super().__init__()
-        self.register_buffer("gain", 1 / (255 * torch.tensor(std).view(1, 3, 1, 1)))
-        self.register_buffer("offset", -(torch.tensor(mean) / torch.tensor(std)).view(1, 3, 1, 1))
+        self.register_buffer("gain", 1 / (255 * torch.tensor(std)))
+        self.register_buffer("offset", -torch.tensor(mean) / torch.tensor(std))
 
     def forward(self, pixels: Tensor) -> Tensor:
         # TensorRT takes uint8 only as the input of a cast, so the cast comes first.
-        return pixels.to(self.gain.dtype).reshape(-1, *pixels.shape[-3:]).permute(0, 3, 1, 2) * self.gain + self.offset
+        rows, width = pixels.to(self.gain.dtype).flatten(-2), pixels.shape[-2]
+        # Whole rows vectorize well, and a convolution reads them channels-last without a copy.
+        scaled = rows * self.gain.repeat(width) + self.offset.repeat(width)
+        return scaled.view(-1, *pixels.shape[-3:]).permute(0, 3, 1, 2)
 
 
 def fold_batch_norms(network: nn.Module) -> None:

@@ -1,12 +1,13 @@
 """The frozen backbone, in the fastest form that the training machine has."""
 
+import copy
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from export.calibrate import measure_moments, measure_ranges
 from export.convert import save, to_onnx
@@ -26,10 +27,12 @@ def gpu_features(backbone: Backbone) -> Features:
 
 def cpu_features(backbone: Backbone, photos: list[Image.Image]) -> Features:
     """INT8 on OpenVINO, calibrated on `photos`: several times faster, and what the head meets when it runs."""
+    normalize, convolutions = backbone.normalize, copy.deepcopy(backbone).eval()
+    convolutions.normalize = nn.Identity()  # what is left can be reshaped to every view's size
     spec = GraphSpec(
         "backbone",
-        backbone.eval(),
-        lambda photo: {"pixels": stretched(photo, FULL)[None]},
+        convolutions,
+        lambda photo: {"pixels": normalize(stretched(photo, FULL)).contiguous()},
         ("fine", "middle", "coarse"),
         unquantized=r"resnet\.conv1$",
     )
@@ -40,14 +43,14 @@ def cpu_features(backbone: Backbone, photos: list[Image.Image]) -> Features:
     core, compiled = import_openvino().Core(), {}
     with tempfile.TemporaryDirectory() as folder:
         save(model, Path(folder) / "backbone.onnx")
-        for shape in ((*sides, 3) for sides in (SMALL, SMALL[::-1], FULL, FULL[::-1])):
+        for shape in ((3, *sides) for sides in (SMALL, SMALL[::-1], FULL, FULL[::-1])):
             network = core.read_model(Path(folder) / "backbone.onnx")
             network.reshape([1, *shape])
             compiled[shape] = core.compile_model(network, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     dtype = torch.bfloat16 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
 
     def features(pixels: Tensor) -> list[Tensor]:
-        images = pixels.round().to(torch.uint8).numpy()
+        images = normalize(pixels).contiguous().numpy()
         results = (compiled[image.shape](image[None], share_outputs=True).to_tuple() for image in images)
         maps = [
             [torch.from_numpy(each).to(dtype, copy=True, memory_format=torch.channels_last) for each in result]
