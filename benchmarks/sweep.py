@@ -27,6 +27,11 @@ class _Picture(Picture):
         return self._whole(size) if box is None else super().resized(size, box)
 
 
+def _identity(tensor: np.ndarray) -> object:
+    """Large float tensors are other graphs' remembered outputs, or constants."""
+    return id(tensor) if tensor.nbytes > 10**6 and tensor.dtype.kind == "f" else tensor.tobytes()
+
+
 class Sweep:
     """Its Engines share their models, and on a CPU also their results for the current image."""
 
@@ -43,8 +48,7 @@ class Sweep:
                 run = super().caller(graph)
 
                 def call(inputs: Arrays) -> Any:
-                    # Large inputs are other graphs' remembered outputs, or constants.
-                    key = graph, *(id(each) if each.nbytes > 10**6 else each.tobytes() for each in inputs.values())
+                    key = graph, *(_identity(each) for each in inputs.values())
                     with suppress(KeyError):
                         return answers[key][0]
                     return answers.setdefault(key, (run(inputs), inputs))[0]

@@ -21,6 +21,7 @@ from runtime.coco import CocoSet, xywh
 from runtime.frame import Frame
 from runtime.stages import papers
 from runtime.stages.consolidate import Consolidate
+from runtime.stages.mirror import Mirror
 from runtime.stages.regions import propose
 from runtime.stages.segment import Refine
 
@@ -68,6 +69,7 @@ def test_presets(bundle, backend, dataset, report):
     sweep, proposals = Sweep(bundle, backend), []
     presets = {name: name for name in ("fast", "balanced", "accurate")}
     presets |= {f"{name}, NMS for BCC": swapped(name, Consolidate, papers.Suppress()) for name in ("fast", "balanced")}
+    presets["accurate without the mirror"] = swapped("accurate", Mirror)
     presets["accurate without SAM"] = swapped("accurate", Refine)
     presets["accurate without SRM"] = swapped("accurate", Refine, Refine(srm=None))
     presets["accurate, min-max SRM"] = swapped("accurate", Refine, Refine(srm=srm_minmax))

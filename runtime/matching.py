@@ -16,7 +16,7 @@ from runtime.text import unit
 from runtime.vocabulary import Vocabulary
 
 SAME_MEANING = 0.7  # the cosine of two `meanings` from which they do not compete
-_EXAMPLE_GAIN = 0.14  # how far an example leads away from the mean word; it then fires as seldom as text does
+_EXAMPLE_GAIN = 0.11  # how far an example leads away from the mean word; it then fires as seldom as text does
 _EXAMPLE_SLACK = 2.0  # background words within this many logits of an example's best one describe it
 
 
@@ -35,6 +35,13 @@ class KnownClasses(NamedTuple):
     columns: np.ndarray  # the model's class indices for those rows, one run after another
     starts: np.ndarray  # (K,) where each row's run starts
     also_open: np.ndarray  # (C,) bool: the class has a description that the model does not know
+
+    def probabilities(self, trained: np.ndarray) -> np.ndarray:
+        """The model's probabilities (N, its classes) -> (N, C), with 0 for the classes that it does not know."""
+        result = np.zeros((len(trained), len(self.also_open)), np.float32)
+        if len(self.rows):
+            result[:, self.rows] = np.maximum.reduceat(trained[:, self.columns], self.starts, 1)
+        return result
 
 
 class Lexicon:
@@ -81,6 +88,13 @@ class Lexicon:
         """Move region embeddings to where text embeddings lie, so that their logits compare with a word's."""
         typical = unit(np.array(fitted()["mean_region"], np.float32))
         return self._mean + _EXAMPLE_GAIN * unit(looks - np.outer(looks @ typical, typical))
+
+    def everyday(self, vocabulary: Vocabulary) -> np.ndarray:
+        """(C,) bool: the class is one of the background's words."""
+        names = self._first_name.keys()
+        return vocabulary.derived(
+            (self.key, "everyday"), lambda: np.array([not names.isdisjoint(each) for each in vocabulary.phrases])
+        )
 
     def known(self, vocabulary: Vocabulary, classes: Sequence[str]) -> KnownClasses:
         """Match by name or exact synonym only: "sofa" is "couch", but "red car" is not every car."""

@@ -9,6 +9,7 @@ from runtime.frame import Stage
 from runtime.stages import papers
 from runtime.stages.consolidate import Consolidate, Prefer
 from runtime.stages.grounding import Grounding
+from runtime.stages.mirror import Mirror
 from runtime.stages.regions import Regions
 from runtime.stages.relabel import Relabel
 from runtime.stages.segment import Refine
@@ -41,7 +42,11 @@ PRESETS = {
     for preset in (
         Preset("fast", (Regions("rpn"), Consolidate())),
         Preset("balanced", (*_both_sources(), Consolidate())),
-        Preset("accurate", (*_both_sources(Relabel.labels), Grounding(), Consolidate(), Relabel(), Refine()), detail=2),
+        Preset(
+            "accurate",
+            (*_both_sources(Relabel.labels), Grounding(), Consolidate(), Mirror("detector"), Relabel(), Refine()),
+            detail=2,
+        ),
         Preset(
             "duce",
             (papers.DuceRegions(), papers.CentreClusters(), papers.Suppress()),

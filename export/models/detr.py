@@ -14,6 +14,8 @@ from export.models.layers import Normalize, fold_batch_norms, source_rows
 from export.spec import SOURCE_OUTPUTS, GraphSpec, PartSpec, canvases, feed_pixels
 from runtime.errors import InputError
 
+_ZOOM = 1.15  # DETR was trained on larger pictures than CLIP, and has no level finer than stride 32
+
 
 class DetrSource(nn.Module):
     """uint8 pixels (H, W, 3) -> a source's outputs, for the classes at `columns` of the model's logits."""
@@ -55,6 +57,6 @@ def detr_part(folder: Path, size: int) -> PartSpec:
             ranked=(SOURCE_OUTPUTS,),
             unquantized=r"decoder.*self_attn|classifier|predictor|bbox|score",
         )
-        for side, canvas in canvases(size).items()
+        for side, canvas in canvases(round(size * _ZOOM / 32) * 32).items()
     ]
     return PartSpec(graphs, {"classes": list(names.values()), "paper_outputs": SOURCE_OUTPUTS})

@@ -57,11 +57,8 @@ class Regions:
         logits, background = np.ascontiguousarray(np.concatenate(matches, 2)[..., :classes])
 
         known = known_classes(frame, self.source)
-        probability = np.zeros((REGIONS, classes), np.float32)
-        is_known = np.zeros(classes, bool)
-        if len(known.rows):
-            probability[:, known.rows] = np.maximum.reduceat(trained[:, known.columns], known.starts, 1)
-            is_known[known.rows] = True
+        probability, is_known = known.probabilities(trained), np.zeros(classes, bool)
+        is_known[known.rows] = True
         regions, rows, odds = shortlist(
             logits, background, probability > _KNOWN_FLOOR, chunks.meanings, SAME_MEANING, self.labels
         )

@@ -10,6 +10,9 @@ import pytest
 from faster_coco_eval import mask as mask_tools
 
 from runtime import Engine, Example, InputError, PromptError, presets
+from runtime.frame import Candidates, Frame
+from runtime.images import read_image
+from runtime.stages.mirror import Mirror
 from tests.support.checks import CAT, CUP, PERSON, SPOON, assert_finds, assert_same
 
 PRESETS = ["fast", "balanced", "accurate"]
@@ -50,6 +53,18 @@ def test_unrelated_prompts_barely_move_a_score(engine, cat, prompt):
 def test_known_classes_match_by_name_or_exact_synonym(engines):
     prompts = ["Sofa", "red car", "car", "aeroplane", "animal"]
     assert engines["balanced"].trained_classes(prompts) == {"Sofa", "car", "aeroplane"}
+
+
+def test_the_mirror_confirms_a_real_box_and_doubts_a_made_up_one(engines, coffee):
+    engine, boxes = engines["accurate"], np.float32([np.add(CUP, 20), [0, 300, 80, 400]])
+    with engine._backend.lane() as lane:
+        frame = Frame(read_image(coffee), engine.vocabulary("cup"), engine._models, lane)
+        given = Candidates.none().with_source(boxes, np.full(2, 0.6), np.zeros(2, int), np.ones(2, bool))
+        found = Mirror("detector")(frame, given)
+    assert found.scores[0] > 0.6 and found.scores[1] < 0.3
+    assert np.abs(found.boxes[0] - CUP).sum() < np.abs(boxes[0] - CUP).sum()
+    np.testing.assert_array_equal(found.boxes[1], boxes[1])
+    assert engine._models.lexicon.everyday(engine.vocabulary(["cup", "left arrow"])).tolist() == [True, False]
 
 
 def test_with_no_prompts_everything_is_labelled(engine, cat):
