@@ -1,7 +1,6 @@
 """Asks many questions about each image through real Engines, without running a network twice on one input."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,9 +26,9 @@ class _Picture(Picture):
         return self._whole(size) if box is None else super().resized(size, box)
 
 
-def _identity(tensor: np.ndarray) -> object:
-    """Large float tensors are other graphs' remembered outputs, or constants."""
-    return id(tensor) if tensor.nbytes > 10**6 and tensor.dtype.kind == "f" else tensor.tobytes()
+def _is_large(tensor: np.ndarray) -> bool:
+    """Large float tensors pass between graphs unchanged, so their identity can stand for their content."""
+    return tensor.nbytes > 10**6 and tensor.dtype.kind == "f"
 
 
 class Sweep:
@@ -48,10 +47,10 @@ class Sweep:
                 run = super().caller(graph)
 
                 def call(inputs: Arrays) -> Any:
-                    key = graph, *(_identity(each) for each in inputs.values())
-                    with suppress(KeyError):
-                        return answers[key][0]
-                    return answers.setdefault(key, (run(inputs), inputs))[0]
+                    key = graph, *(id(each) if _is_large(each) else each.tobytes() for each in inputs.values())
+                    if key not in answers:
+                        answers[key] = run(inputs), inputs
+                    return [each if _is_large(each) else each.copy() for each in answers[key][0]]  # stages edit them
 
                 return run if graph == "match" else call
 

@@ -31,7 +31,7 @@ _SOURCES = ("rpn", "detector")
 _OVERLAPS = (0.5, 0.6, 0.7, 0.8)
 # The shares of absent classes that pass the threshold. The promise is 2% on other images; trained classes are
 # found well with less, which spares their users many duplicates.
-_FIRING_KNOWN, _FIRING_OPEN = 0.009, 0.015
+_FIRING_KNOWN, _FIRING_OPEN = 0.011, 0.015
 _CROPPED_IMAGES = 150
 
 

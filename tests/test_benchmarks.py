@@ -25,9 +25,9 @@ def test_the_baseline_finds_the_cat(cat):
 
 
 def test_a_sweep_gives_the_engines_own_results(bundle, engines, cat, coffee):
-    with Sweep(bundle).engine("balanced") as remembering:
-        for photo, prompts in ((cat, ["cat"]), (coffee, ["cup"]), (cat, ["kitten"])):
-            assert_same(remembering.detect(photo, prompts, 0), engines["balanced"].detect(photo, prompts, 0))
+    with Sweep(bundle).engine("accurate") as remembering:
+        for photo, prompts in ((coffee, ["cup"]), (cat, ["kitten"]), (coffee, ["spoon"])):
+            assert_same(remembering.detect(photo, prompts, 0), engines["accurate"].detect(photo, prompts, 0))
 
 
 def test_the_pytorch_runner_on_the_driver_double(tmp_path, monkeypatch, cat):
