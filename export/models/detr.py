@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 from torchvision.ops import box_convert
 from transformers import AutoModelForObjectDetection
 
@@ -41,9 +42,21 @@ class DetrSource(nn.Module):
         return source_rows(boxes, objectness, probabilities.index_select(1, self.columns), objectness[:, 0])
 
 
+def trained_names(labels: dict[int, str]) -> dict[int, str]:
+    """A checkpoint's `id2label`, less the classes that it never saw.
+
+    COCO numbers 91 classes and has boxes for 80. Configs often name the others too, such as "hat" and "door".
+    """
+    numbered = enumerate(FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"])
+    coco = {index: name for index, name in numbered if index and name != "N/A"}
+    if len(labels) == 91 and labels.items() >= coco.items():
+        return coco
+    return {index: name for index, name in sorted(labels.items()) if name.strip() not in ("N/A", "")}
+
+
 def detr_part(folder: Path, size: int) -> PartSpec:
     model = load_pretrained(AutoModelForObjectDetection, folder)
-    names = {index: name for index, name in sorted(model.config.id2label.items()) if name.strip() not in ("N/A", "")}
+    names = trained_names(model.config.id2label)
     if all(name.startswith("LABEL_") for name in names.values()):
         raise InputError(f"The detector in {folder} has no class names. Set id2label in its config.json.")
     module = DetrSource(model, Normalize(*pixel_statistics(folder)), list(names)).eval()

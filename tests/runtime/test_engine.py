@@ -55,6 +55,11 @@ def test_known_classes_match_by_name_or_exact_synonym(engines):
     assert engines["balanced"].trained_classes(prompts) == {"Sofa", "car", "aeroplane"}
 
 
+def test_classes_that_coco_numbers_but_never_labelled_are_searched_as_untrained(engines, coffee):
+    assert engines["balanced"].trained_classes(["hat", "plate", "door", "shoe", "cup"]) == {"cup"}
+    assert engines["balanced"].detect(coffee, "plate", 0.02).labels[0] == "plate"
+
+
 def test_the_mirror_confirms_a_real_box_and_doubts_a_made_up_one(engines, coffee):
     engine, boxes = engines["accurate"], np.float32([np.add(CUP, 20), [0, 300, 80, 400]])
     with engine._backend.lane() as lane:
