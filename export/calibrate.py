@@ -14,7 +14,7 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from export.convert import constant, save
-from export.quantize import Layout, Ranges, lay_out, output_axis, to_int8
+from export.quantize import Layout, Ranges, lay_out, output_axis, smooth, to_int8
 from export.spec import GraphSpec, sample_photos
 from runtime.backends.libraries import import_onnxruntime
 from runtime.errors import InputError
@@ -35,10 +35,15 @@ class Calibration:
 
     def quantize(self, model: ir.Model, spec: GraphSpec, *, signed: bool) -> bool:
         """Convert `model` in place, unless there are no ranges for it."""
+        if not self._folder and spec.family not in self.ranges:
+            return False
+        if spec.smoothed:
+            products = [node for node in lay_out(model, spec.unquantized).layers if node.op_type != "Conv"]
+            smooth(model, measure_peaks(model, products, spec), products)
         layout = lay_out(model, spec.unquantized)
         if self._folder and spec.family not in self.ranges:
             self.ranges[spec.family] = measure_ranges(model, layout, spec, _photos(self._folder))
-        ranges = self.ranges.get(spec.family, {})
+        ranges = self.ranges[spec.family]
         if not ranges.keys() >= set(layout.names.values()):
             return False
         to_int8(model, layout, ranges, measure_moments(model, layout, spec), signed=signed)
@@ -54,13 +59,28 @@ def _photos(folder: Path) -> list[Image.Image]:
 
 
 def measure_ranges(model: ir.Model, layout: Layout, spec: GraphSpec, photos: list[Image.Image]) -> Ranges:
-    """For each tensor, the range whose rounding and clipping together lose least."""
+    """For each tensor, the range whose rounding and clipping together lose least.
+
+    A smoothed graph is not clipped: its rare large values carry meaning.
+    """
     generator = np.random.default_rng(0)
     samples: list[list[np.ndarray]] = [[] for _ in layout.names]
     for tensors in _watch(model, list(layout.names), spec, photos):
         for kept, tensor in zip(samples, tensors, strict=True):
             kept.append(tensor.ravel()[generator.integers(tensor.size, size=_SAMPLES)])
-    return {name: _best_range(np.concatenate(kept)) for name, kept in zip(layout.names.values(), samples, strict=True)}
+    narrowest = 1.0 if spec.smoothed else 0.05
+    ranges = (_best_range(np.concatenate(kept), narrowest) for kept in samples)
+    return dict(zip(layout.names.values(), ranges, strict=True))
+
+
+def measure_peaks(model: ir.Model, products: list[ir.Node], spec: GraphSpec) -> dict[ir.Value, np.ndarray]:
+    """The largest size of each input channel of some matrix products, on the sample photos."""
+    values = list(dict.fromkeys(value for node in products if (value := node.inputs[0])))
+    peaks: dict[ir.Value, np.ndarray] = {}
+    for tensors in _watch(model, values, spec, sample_photos()):
+        for value, tensor in zip(values, tensors, strict=True):
+            peaks[value] = np.maximum(peaks.get(value, 0), np.abs(tensor).reshape(-1, tensor.shape[-1]).max(0))
+    return peaks
 
 
 def measure_moments(model: ir.Model, layout: Layout, spec: GraphSpec) -> dict[ir.Node, np.ndarray]:
@@ -103,10 +123,10 @@ def _watch(
             yield session.run(None, {name: each.numpy() for name, each in spec.feed(photo).items()})
 
 
-def _best_range(values: np.ndarray) -> tuple[float, float]:
+def _best_range(values: np.ndarray, narrowest: float) -> tuple[float, float]:
     counts, edges = np.histogram(values[values != 0], 4096)
     centres = (edges[:-1] + edges[1:]) / 2
-    shrink = np.geomspace(0.05, 1, 60)[:, None]
+    shrink = np.geomspace(narrowest, 1, 60)[:, None]
     low, high = min(values.min(), 0) * shrink, max(values.max(), 0) * shrink
     clipping = np.square(centres - centres.clip(low, high)) @ counts
     rounding = np.square((high - low)[:, 0] / 255) / 12 * counts.sum()

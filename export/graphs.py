@@ -71,7 +71,7 @@ class GraphBuilder:
                 problem = f"{precision} failed: {failure}"
                 continue
             accepted, least = _LIMITS[precision]
-            if error <= accepted:
+            if error <= min(accepted, spec.drift):
                 log.info("  %s: %s, error %.2g against PyTorch", spec.name, precision, error)
                 return replace(described, precision=precision, tolerance=max(1.5 * error, least))
             problem = f"{precision} is off by {error:.3g} in {output!r}"
@@ -81,7 +81,7 @@ class GraphBuilder:
         if self.precision == "fp32":
             return ["fp32"]
         if self.target == "cpu":
-            return list(dict.fromkeys([spec.cpu, "fp32"]))
+            return list(dict.fromkeys([spec.cpu, spec.cpu_float, "fp32"]))
         integers = ["int8"] * (self.precision == spec.cpu == "int8")
         return list(dict.fromkeys([*integers, spec.gpu, "fp32"]))
 

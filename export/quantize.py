@@ -13,6 +13,7 @@ from runtime.backends.libraries import cpu_features
 
 Ranges = dict[str, tuple[float, float]]  # a tensor's name -> its lowest and highest value
 
+_SMOOTHING = 0.6  # the share of a channel's size, in logs, that moves into the weights
 _PASSING = {"AveragePool", "MaxPool", "Resize", "Add"}
 
 
@@ -62,6 +63,22 @@ def lay_out(model: ir.Model, unquantized: str) -> Layout:
 def output_axis(layer: ir.Node) -> int:
     """The axis of a layer's weights that runs over its outputs."""
     return 0 if layer.op_type == "Conv" or layer.attributes.get_int("transB") else 1
+
+
+def smooth(model: ir.Model, peaks: dict[ir.Value, np.ndarray], layers: list[ir.Node]) -> None:
+    """Shrink the large channels of matrix products' inputs and grow their weights to match (SmoothQuant).
+
+    A transformer's few huge channels would otherwise leave the rest a handful of integer steps.
+    """
+    for value, peak in peaks.items():
+        scale = np.maximum(peak, np.median(peak) + 1e-6) ** _SMOOTHING  # a quiet channel may be loud on other photos
+        readers = [node for node in layers if node.inputs[0] is value]
+        shrunk = insert_before(readers[0], "Mul", [value, initializer(model.graph, 1 / scale)])
+        shrunk.dtype, shrunk.shape = ir.DataType.FLOAT, value.shape
+        for node in readers:
+            grown = constant(node.inputs[1]) * np.expand_dims(scale, output_axis(node))
+            node.replace_input_with(0, shrunk)
+            node.replace_input_with(1, initializer(model.graph, grown))
 
 
 def _cpu_weight_limit() -> int:

@@ -30,6 +30,9 @@ class GraphSpec:
     gpu: str = "fp16"
     ranked: tuple[tuple[str, ...], ...] = ()  # as in runtime.bundle.Graph
     unquantized: str = "(?!)"  # INT8 leaves out the modules whose path matches this pattern
+    smoothed: bool = False  # INT8 first evens out each matrix product's input channels, as a ViT needs
+    cpu_float: str = "fp32"  # the precision on a CPU when INT8 has no ranges or misses the probe
+    drift: float = 1.0  # the most probe error to accept, where a precision's own limit is too loose
 
     @property
     def family(self) -> str:

@@ -90,7 +90,17 @@ def crops_part(folder: Path) -> PartSpec:
         cosines = [image(stretched(photo, size)) @ text(tokens(name)).T for photo, name in pairs]
         bias = -2 - scale * float(torch.cat(cosines).mean())
     graphs = [
-        GraphSpec("crop_image", image, partial(feed_pixels, size), ("crop_embedding",), cpu="bf16"),
+        GraphSpec(
+            "crop_image",
+            image,
+            partial(feed_pixels, size),
+            ("crop_embedding",),
+            cpu="int8",
+            unquantized=r"embeddings|head|layers\.[05]\.mlp\.fc2",  # SigLIP B/16's two layers that INT8 hurts most
+            smoothed=True,
+            cpu_float="bf16",
+            drift=0.2,
+        ),
         GraphSpec("crop_text", text, feed_text, ("crop_words",), cpu="bf16"),
     ]
     info = {"model": weights_digest([folder]), "templates": _TEMPLATES, "limit": towers.length}

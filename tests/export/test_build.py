@@ -20,6 +20,7 @@ def test_the_default_build_is_quantized_and_a_second_one_changes_nothing(bundle,
     assert caplog.text.count("up to date") == 3 and Bundle.open(bundle) == before
     for family in ("rpn", "regions", "detector"):
         assert built.graph(f"{family}_landscape").precision == built.graph(f"{family}_portrait").precision == "int8"
+    assert built.graph("crop_image").precision == "int8"
     assert built.graph("rpn_portrait").inputs == {"pixels": ((640, 480, 3), "uint8")}
 
 
