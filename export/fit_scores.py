@@ -18,11 +18,12 @@ from box_kernels import nms
 from export.models.rpn import read_record
 from export.options import HEAD
 from runtime import Engine
-from runtime.calibration import THRESHOLD, logit, sigmoid
+from runtime.calibration import THRESHOLD, fitted, logit, sigmoid
 from runtime.coco import CocoSet, LabelledImage
 from runtime.evaluation import match
 from runtime.frame import Candidates, Frame
 from runtime.images import read_image
+from runtime.prompts import read_lines
 from runtime.stages.consolidate import Consolidate, give_way
 from runtime.stages.regions import Evidence, Regions, embed
 from runtime.stages.relabel import Relabel
@@ -99,6 +100,20 @@ def _fit_crops(
     return weights
 
 
+def _rounded(values: np.ndarray) -> list[float]:
+    return values.astype(float).round(4).tolist()
+
+
+def fit_people(engine: Engine) -> list[float]:
+    """Logistic weights that tell a description of a person from the background's other words, then the bias."""
+    lexicon, phrases = engine._models.lexicon, read_lines(Path(__file__).with_name("people.txt"))
+    people = engine.vocabulary([phrase for line in phrases for phrase in line]).words
+    others = lexicon.embeddings[[group[0] != "person" for group in lexicon.background.groups]]
+    model = LogisticRegression(C=10, class_weight="balanced")
+    model.fit(lexicon.meanings(np.concatenate([people, others])), np.repeat([1, 0], [len(people), len(others)]))
+    return _rounded(np.append(model.coef_, model.intercept_))
+
+
 def fit(images: list[LabelledImage], frames: Callable[[], Iterator[Frame]], classes: int) -> dict[str, Any]:
     seen: dict[str, list[Evidence]] = {source: [] for source in _SOURCES}
     regions = []
@@ -126,12 +141,10 @@ def fit(images: list[LabelledImage], frames: Callable[[], Iterator[Frame]], clas
         for weights in opened.values():
             weights[-1] += shift
     crops = _fit_crops(images[:_CROPPED_IMAGES], frames(), joined(), class_weights)
-
-    def rounded(values: np.ndarray) -> list[float]:
-        return values.astype(float).round(4).tolist()
-
-    sources = {name: {"known": rounded(known[name]), "open": rounded(np.insert(opened[name], -1, 0))} for name in seen}
-    return {"sources": sources, "crops": rounded(crops), "mean_region": rounded(np.mean(regions, 0))}
+    sources = {
+        name: {"known": _rounded(known[name]), "open": _rounded(np.insert(opened[name], -1, 0))} for name in seen
+    }
+    return {"sources": sources, "crops": _rounded(crops), "mean_region": _rounded(np.mean(regions, 0))}
 
 
 def main(
@@ -145,6 +158,7 @@ def main(
     if not images:
         raise typer.BadParameter("the head kept back none of these images. Train it with --holdout.")
     with Engine(bundle, "accurate") as engine:
+        fitted()["people"] = fit_people(engine)  # first, because the stages read it
         vocabulary = engine.vocabulary(dataset.classes)
 
         def frames() -> Iterator[Frame]:
@@ -152,7 +166,7 @@ def main(
                 with engine._backend.lane() as lane:
                     yield Frame(read_image(image.path), vocabulary, engine._models, lane)
 
-        out.write_text(json.dumps(fit(images, frames, len(vocabulary))) + "\n")
+        out.write_text(json.dumps(fitted() | fit(images, frames, len(vocabulary))) + "\n")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import numpy as np
 
 from runtime.background import Background
 from runtime.bundle import Bundle
-from runtime.calibration import fitted
+from runtime.calibration import fitted, sigmoid
 from runtime.probe import Arrays
 from runtime.prompts import clean
 from runtime.shapes import CHUNK, LOGIT_SCALE
@@ -18,6 +18,7 @@ from runtime.vocabulary import Vocabulary
 SAME_MEANING = 0.7  # the cosine of two `meanings` from which they do not compete
 _EXAMPLE_GAIN = 0.11  # how far an example leads away from the mean word; it then fires as seldom as text does
 _EXAMPLE_SLACK = 2.0  # background words within this many logits of an example's best one describe it
+_PERSONAL = 0.4  # the probability from which a class is taken to describe people
 
 
 class Chunks(NamedTuple):
@@ -35,6 +36,7 @@ class KnownClasses(NamedTuple):
     columns: np.ndarray  # the model's class indices for those rows, one run after another
     starts: np.ndarray  # (K,) where each row's run starts
     also_open: np.ndarray  # (C,) bool: the class has a description that the model does not know
+    person: list[int]  # the model's class indices that mean "person"
 
     def probabilities(self, trained: np.ndarray) -> np.ndarray:
         """The model's probabilities (N, its classes) -> (N, C), with 0 for the classes that it does not know."""
@@ -54,19 +56,23 @@ class Lexicon:
         self.embeddings = np.load(bundle.file(part, "background.npy"))
         self.columns = {"background_words": np.ascontiguousarray(self.embeddings.T)}
         self._mean = self.embeddings.mean(0)
-        self._meanings = unit(self.embeddings - self._mean)
+        self._meanings = self.meanings(self.embeddings)
         self._first_name = {name: group[0] for group in self.background.groups for name in group}
         self._covered = defaultdict(list)
         for index, (group, kinds) in enumerate(zip(*self.background[:2], strict=True)):
             for name in group + kinds:
                 self._covered[name].append(index)
 
+    def meanings(self, words: np.ndarray) -> np.ndarray:
+        """Text embeddings (N, D) less the mean word, at unit length."""
+        return unit(words - self._mean)
+
     def chunks(self, vocabulary: Vocabulary) -> Chunks:
         return vocabulary.derived(self.key, lambda: self._chunks(vocabulary))
 
     def _chunks(self, vocabulary: Vocabulary) -> Chunks:
         words = vocabulary.words
-        same = unit(words - self._mean) @ self._meanings.T >= SAME_MEANING
+        same = self.meanings(words) @ self._meanings.T >= SAME_MEANING
         for row, phrases in enumerate(vocabulary.phrases):
             same[row, [index for phrase in phrases for index in self._covered.get(phrase, [])]] = True
         if len(vocabulary.looks):
@@ -82,7 +88,7 @@ class Lexicon:
                 part = rows[chunk * CHUNK : (chunk + 1) * CHUNK]
                 tensors[f"{name}/{chunk}"] = np.zeros((rows.shape[1], CHUNK), np.float32)
                 tensors[f"{name}/{chunk}"][:, : len(part)] = part.T
-        return Chunks(count, tensors, unit(words - self._mean))
+        return Chunks(count, tensors, self.meanings(words))
 
     def _as_words(self, looks: np.ndarray) -> np.ndarray:
         """Move region embeddings to where text embeddings lie, so that their logits compare with a word's."""
@@ -95,6 +101,17 @@ class Lexicon:
         return vocabulary.derived(
             (self.key, "everyday"), lambda: np.array([not names.isdisjoint(each) for each in vocabulary.phrases])
         )
+
+    def impersonal(self, vocabulary: Vocabulary) -> np.ndarray:
+        """(C,) from 0 to 1: how surely a class is no kind of person. It is 0 for a class with examples."""
+
+        def judge() -> np.ndarray:
+            weights = np.array(fitted()["people"], np.float32)
+            personal = sigmoid(self.meanings(vocabulary.words) @ weights[:-1] + weights[-1])
+            personal[np.flatnonzero(vocabulary.looks.any(1))] = 1
+            return np.maximum(1 - personal / _PERSONAL, 0)
+
+        return vocabulary.derived((self.key, "impersonal"), judge)
 
     def known(self, vocabulary: Vocabulary, classes: Sequence[str]) -> KnownClasses:
         """Match by name or exact synonym only: "sofa" is "couch", but "red car" is not every car."""
@@ -113,4 +130,6 @@ class Lexicon:
                 rows.append(row)
                 starts.append(len(columns))
                 columns += {column for each in found for column in each}
-        return KnownClasses(np.array(rows, int), np.array(columns, int), np.array(starts, int), also_open)
+        return KnownClasses(
+            np.array(rows, int), np.array(columns, int), np.array(starts, int), also_open, index["person"]
+        )

@@ -15,6 +15,8 @@ from runtime.shapes import REGIONS
 
 _KNOWN_FLOOR = 0.02  # a known class is considered from this probability
 _KNOWN_PAIRS = 300  # of those, the best so many: the thousands below them change no AP, and would slow BCC
+# CLIP names a person after the clothes, the scene or an animal. A source that sees a person takes this off those odds.
+_PERSON_PENALTY = 3.0
 
 
 class Evidence(NamedTuple):
@@ -62,6 +64,8 @@ class Regions:
         regions, rows, odds = shortlist(
             logits, background, probability > _KNOWN_FLOOR, chunks.meanings, SAME_MEANING, self.labels
         )
+        person = trained[:, known.person].max(1, initial=0)
+        odds -= _PERSON_PENALTY * person[regions] * frame.models.lexicon.impersonal(frame.vocabulary)[rows]
         features = np.empty((len(rows), 2 + cues.shape[1]), np.float32)
         features[:, 0] = np.log(sigmoid(odds))
         features[:, 1:-1] = logit(cues).take(regions, 0)

@@ -55,6 +55,11 @@ def test_known_classes_match_by_name_or_exact_synonym(engines):
     assert engines["balanced"].trained_classes(prompts) == {"Sofa", "car", "aeroplane"}
 
 
+def test_a_person_answers_to_words_for_people_and_not_to_the_things_nearby(engines, astronaut):
+    assert_finds(engines["balanced"].detect(astronaut, "woman"), "woman", PERSON)
+    assert_finds(engines["balanced"].detect(astronaut, "helmet", 0.1), "helmet", [275, 343, 510, 512])
+
+
 def test_classes_that_coco_numbers_but_never_labelled_are_searched_as_untrained(engines, coffee):
     assert engines["balanced"].trained_classes(["hat", "plate", "door", "shoe", "cup"]) == {"cup"}
     assert engines["balanced"].detect(coffee, "plate", 0.02).labels[0] == "plate"
