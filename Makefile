@@ -5,8 +5,8 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/installed
 	$(BIN)/python export/build_engines.py
-	$(BIN)/python -c "from skimage import data, io; io.imsave('$(VENV)/coffee.png', data.coffee())"
-	$(BIN)/ovdet detect $(VENV)/coffee.png -p cup -p spoon -p espresso -p giraffe --masks --save demo.jpg
+	$(BIN)/python -c "from skimage import data, io; io.imsave('$(VENV)/astronaut.png', data.astronaut())"
+	$(BIN)/ovdet detect $(VENV)/astronaut.png -p woman -p "space shuttle" -p giraffe --masks --save demo.jpg
 
 test: $(VENV)/installed
 	$(BIN)/pytest
