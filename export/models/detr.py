@@ -15,7 +15,7 @@ from export.models.layers import Normalize, fold_batch_norms, source_rows
 from export.spec import SOURCE_OUTPUTS, GraphSpec, PartSpec, canvases, feed_pixels
 from runtime.errors import InputError
 
-_ZOOM = 1.15  # DETR was trained on larger pictures than CLIP, and has no level finer than stride 32
+_ZOOM = 1.1  # DETR was trained on larger pictures than CLIP, and has no level finer than stride 32
 
 
 class DetrSource(nn.Module):
@@ -68,7 +68,8 @@ def detr_part(folder: Path, size: int) -> PartSpec:
             SOURCE_OUTPUTS,
             cpu="int8",
             ranked=(SOURCE_OUTPUTS,),
-            unquantized=r"decoder.*self_attn|classifier|predictor|bbox|score",
+            # Boxes are read from where attention falls, so rounding queries and keys moves them.
+            unquantized=r"decoder.*attn|[qk]_proj|classifier|predictor|bbox|score",
         )
         for side, canvas in canvases(round(size * _ZOOM / 32) * 32).items()
     ]
