@@ -2,11 +2,14 @@
 
 import os
 import sys
+import threading
 from types import ModuleType
 
 from llvmlite import binding
 
 from runtime.optional import require
+
+_OPENVINO_LOCK = threading.Lock()
 
 
 def import_onnxruntime(extra: str = "cpu") -> ModuleType:
@@ -19,13 +22,16 @@ def import_onnxruntime(extra: str = "cpu") -> ModuleType:
 def import_openvino() -> ModuleType:
     """OpenVINO without its model converter, which reports usage over the network when it is imported."""
     converter = "openvino.tools.ovc"
-    if "openvino" in sys.modules:
-        return require("openvino", "cpu")
-    sys.modules[converter] = None  # type: ignore[assignment]
-    try:
-        return require("openvino", "cpu")
-    finally:
-        sys.modules.pop(converter, None)
+    with _OPENVINO_LOCK:
+        if first := "openvino" not in sys.modules:
+            sys.modules[converter] = None  # type: ignore[assignment]
+        try:
+            library = require("openvino", "cpu")
+        finally:
+            if first:
+                sys.modules.pop(converter, None)
+        library.Type.f32.to_dtype()  # every inference calls this, and two threads deadlock if both are first to
+    return library
 
 
 def cpu_name() -> str:

@@ -1,0 +1,21 @@
+import subprocess
+import sys
+
+FIRST_USE = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from runtime.backends.libraries import import_openvino
+
+def first_use(_):
+    kind = import_openvino().Type.f32
+    barrier.wait()
+    return kind.to_dtype()
+
+barrier = threading.Barrier(8)
+assert list(ThreadPoolExecutor(8).map(first_use, range(8))) == ["float32"] * 8
+"""
+
+
+def test_threads_that_first_use_openvino_together_do_not_deadlock():
+    for _ in range(8):  # the race is lost in about every other process
+        assert subprocess.run([sys.executable, "-c", FIRST_USE], timeout=60).returncode == 0
