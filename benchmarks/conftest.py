@@ -16,11 +16,11 @@ from export.models.rpn import read_record
 from export.options import CLIP, HEAD
 from runtime import Engine
 from runtime.backends.libraries import cpu_name
-from runtime.background import read_background
 from runtime.bundle import Bundle
 from runtime.cache import cache_folder
-from runtime.coco import CocoSet
-from runtime.evaluation import unseen
+from runtime.datasets.coco import CocoSet
+from runtime.datasets.evaluation import unseen
+from runtime.vocabulary.background import read_background
 
 _TABLES = []
 

@@ -11,10 +11,10 @@ from tqdm import tqdm
 from runtime import Engine
 from runtime.backends import BACKENDS
 from runtime.backends.cpu import Call, HostBackend
-from runtime.coco import CocoSet, LabelledImage
-from runtime.images import Picture, read_image
-from runtime.presets import Preset
-from runtime.probe import Arrays
+from runtime.bundle.probe import Arrays
+from runtime.datasets.coco import CocoSet, LabelledImage
+from runtime.media.images import Picture, read_image
+from runtime.pipeline.presets import Preset
 
 
 class _Picture(Picture):

@@ -1,4 +1,4 @@
-"""Accuracy on each `--data` set, through `runtime.evaluation` as `ovdet eval` uses it."""
+"""Accuracy on each `--data` set, through `runtime.datasets.evaluation` as `ovdet eval` uses it."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -15,15 +15,16 @@ from benchmarks.timing import MEDIAN, race
 from benchmarks.variants import compare, swapped
 from box_kernels import srm_minmax
 from export.build import BuildOptions, build
-from runtime import Engine, Example, evaluation
+from runtime import Engine, Example
 from runtime.cache import cache_folder
-from runtime.coco import CocoSet, xywh
-from runtime.frame import Frame
-from runtime.stages import papers
-from runtime.stages.consolidate import Consolidate
-from runtime.stages.mirror import Mirror
-from runtime.stages.regions import propose
-from runtime.stages.segment import Refine
+from runtime.datasets import evaluation
+from runtime.datasets.coco import CocoSet, xywh
+from runtime.pipeline.frame import Frame
+from runtime.pipeline.stages import papers
+from runtime.pipeline.stages.consolidate import Consolidate
+from runtime.pipeline.stages.mirror import Mirror
+from runtime.pipeline.stages.regions import propose
+from runtime.pipeline.stages.segment import Refine
 
 
 class OneAtATime:

@@ -13,10 +13,11 @@ from benchmarks.cooperative_baseline import CooperativeBaseline
 from benchmarks.sweep import Sweep
 from benchmarks.timing import MEDIAN, against
 from benchmarks.variants import compare, swapped
-from runtime import Engine, evaluation
-from runtime.images import read_image
-from runtime.presets import PRESETS
-from runtime.stages import papers, relabel
+from runtime import Engine
+from runtime.datasets import evaluation
+from runtime.media.images import read_image
+from runtime.pipeline.presets import PRESETS
+from runtime.pipeline.stages import papers, relabel
 
 pytestmark = pytest.mark.long
 

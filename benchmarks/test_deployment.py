@@ -11,7 +11,7 @@ from PIL import Image
 
 from benchmarks.soak import soak
 from benchmarks.timing import against, race
-from runtime.video import VideoWriter
+from runtime.media.video import VideoWriter
 
 FRAMES = 80
 

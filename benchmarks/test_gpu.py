@@ -14,7 +14,7 @@ from export.options import BuildOptions
 from export.targets import best_target
 from runtime import Engine
 from runtime.backends.contract import Plan, Step
-from runtime.probe import load_probe
+from runtime.bundle.probe import load_probe
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 

@@ -28,9 +28,9 @@ from export.checkpoints import fetch
 from export.models.backbone import load_clip
 from export.options import CLIP
 from runtime import Engine
-from runtime.captions import captions
-from runtime.presets import PRESETS
-from runtime.stages.grounding import Grounding
+from runtime.pipeline.presets import PRESETS
+from runtime.pipeline.stages.grounding import Grounding
+from runtime.vocabulary.captions import captions
 
 NAMES = ["fast", "balanced", "accurate"]
 # No model was trained on these, so `accurate` has to label crops.

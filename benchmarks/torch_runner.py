@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from export.graphs import describe
 from export.options import BuildOptions
 from export.parts import part_source
-from runtime.backends.cuda import CudaBackend, CudaLane, Launch
+from runtime.backends.cuda_buffers import CudaBackend, CudaLane, Launch
 from runtime.bundle import Bundle, Part, Port, checksum
 
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from runtime import evaluation
-from runtime.presets import PRESETS
+from runtime.datasets import evaluation
+from runtime.pipeline.presets import PRESETS
 
 
 def swapped(name, kind, *stages):

@@ -23,7 +23,7 @@ from runtime.backends.cpu import compiled_folder
 from runtime.bundle import MANIFEST, Bundle, Part, checksum, digest
 from runtime.cache import default_bundle
 from runtime.errors import BundleError, InputError
-from runtime.images import find_images
+from runtime.media.images import find_images
 
 log = logging.getLogger("ovdet")
 
@@ -93,7 +93,7 @@ def code_digest() -> str:
     """Changes whenever the code or data that shapes the graphs does."""
     export, shared = Path(__file__).parent, Path(runtime.__file__).parent
     files = [*export.glob("*.py"), *export.glob("models/*.py"), *export.glob("assets/*.json")]
-    files += [shared / "shapes.py", shared / "text.py", shared / "data" / "background.txt"]
+    files += [shared / "bundle/shapes.py", shared / "vocabulary/text.py", shared / "data" / "background.txt"]
     return digest([checksum(file) for file in sorted(files)])
 
 

@@ -18,7 +18,7 @@ from export.quantize import Layout, Ranges, lay_out, output_axis, smooth, to_int
 from export.spec import GraphSpec, sample_photos
 from runtime.backends.libraries import import_onnxruntime
 from runtime.errors import InputError
-from runtime.images import find_images, read_image
+from runtime.media.images import find_images, read_image
 
 SHIPPED = Path(__file__).parent / "assets" / "ranges.json"
 _WIDEST = 1152  # inputs; wider layers gain little from careful rounding

@@ -18,15 +18,15 @@ from box_kernels import nms
 from export.models.rpn import read_record
 from export.options import HEAD
 from runtime import Engine
-from runtime.calibration import THRESHOLD, fitted, logit, sigmoid
-from runtime.coco import CocoSet, LabelledImage
-from runtime.evaluation import match
-from runtime.frame import Candidates, Frame
-from runtime.images import read_image
-from runtime.prompts import read_lines
-from runtime.stages.consolidate import Consolidate, give_way
-from runtime.stages.regions import Evidence, Regions, embed
-from runtime.stages.relabel import Relabel
+from runtime.datasets.coco import CocoSet, LabelledImage
+from runtime.datasets.evaluation import match
+from runtime.media.images import read_image
+from runtime.pipeline.frame import Candidates, Frame
+from runtime.pipeline.scoring import THRESHOLD, fitted, logit, sigmoid
+from runtime.pipeline.stages.consolidate import Consolidate, give_way
+from runtime.pipeline.stages.regions import Evidence, Regions, embed
+from runtime.pipeline.stages.relabel import Relabel
+from runtime.vocabulary.class_files import read_lines
 
 _SOURCES = ("rpn", "detector")
 _OVERLAPS = (0.5, 0.6, 0.7, 0.8)

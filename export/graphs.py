@@ -15,8 +15,8 @@ from runtime.backends import BACKENDS, open_backend
 from runtime.backends.contract import Backend
 from runtime.backends.trt import TENSORRT_TARGETS
 from runtime.bundle import Bundle, Graph, Part, Port, checksum
+from runtime.bundle.probe import Arrays, save_probe
 from runtime.errors import BackendError, BundleError
-from runtime.probe import Arrays, save_probe
 
 log = logging.getLogger("ovdet")
 

@@ -19,8 +19,8 @@ from export.options import BuildOptions
 from export.spec import PartSpec
 from runtime.bundle import Bundle
 from runtime.errors import InputError
-from runtime.presets import PRESETS
-from runtime.prompts import read_lines
+from runtime.pipeline.presets import PRESETS
+from runtime.vocabulary.class_files import read_lines
 
 
 class Source(NamedTuple):

@@ -10,8 +10,8 @@ from PIL import Image
 from skimage import data
 from torch import Tensor, nn
 
-from runtime.images import Picture
-from runtime.probe import Arrays
+from runtime.bundle.probe import Arrays
+from runtime.media.images import Picture
 
 # What a source of boxes returns: `boxes` (REGIONS, 4) from 0 to 1, one or more `objectness` cues
 # (REGIONS, cues), and `known` (REGIONS, classes), the probabilities of the classes that it was trained on.
@@ -28,7 +28,7 @@ class GraphSpec:
     outputs: tuple[str, ...]
     cpu: str = "fp32"  # the default precision on a CPU
     gpu: str = "fp16"
-    ranked: tuple[tuple[str, ...], ...] = ()  # as in runtime.bundle.Graph
+    ranked: tuple[tuple[str, ...], ...] = ()  # as in runtime.bundle.manifest.Graph
     unquantized: str = "(?!)"  # INT8 leaves out the modules whose path matches this pattern
     smoothed: bool = False  # INT8 first evens out each matrix product's input channels, as a ViT needs
     cpu_float: str = "fp32"  # the precision on a CPU when INT8 has no ranges or misses the probe

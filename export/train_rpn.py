@@ -16,7 +16,7 @@ from export.options import CLIP
 from export.training.loop import train
 from export.training.teacher import add_teacher_boxes
 from export.training.views import Views
-from runtime.coco import CocoSet
+from runtime.datasets.coco import CocoSet
 
 
 def main(

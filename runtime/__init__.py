@@ -1,10 +1,11 @@
 """ovdet: finds objects described in words."""
 
-from runtime.detections import Detection, Detections
 from runtime.engine import Engine
 from runtime.errors import BackendError, BundleError, ImageError, InputError, OvdetError, PromptError
-from runtime.prompts import Example, read_prompts
-from runtime.vocabulary import Vocabulary
+from runtime.results.detections import Detection, Detections
+from runtime.vocabulary.class_files import read_prompts
+from runtime.vocabulary.prompts import Example
+from runtime.vocabulary.vocabulary import Vocabulary
 
 __all__ = [
     "BackendError",

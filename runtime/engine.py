@@ -14,19 +14,19 @@ from PIL import Image
 
 from runtime.backends import open_backend
 from runtime.backends.contract import Backend
-from runtime.bundle import Bundle
-from runtime.detections import Detections
-from runtime.encoding import built_in_vocabulary, encode_classes
+from runtime.bundle import Bundle, digest
 from runtime.errors import InputError, PromptError
-from runtime.frame import Candidates, Frame, Models
-from runtime.images import ImageLike, Picture, read_image
-from runtime.masks import Masks
-from runtime.presets import Preset, choose_preset
-from runtime.prompts import Prompts, clean, parse_prompts
-from runtime.stages.segment import refined_boxes
-from runtime.streaming import overlapped
-from runtime.tiling import search_tiles, segment_tiles, tile_windows
-from runtime.vocabulary import Vocabulary
+from runtime.media.images import ImageLike, Picture, read_image
+from runtime.media.streaming import overlapped
+from runtime.pipeline.frame import Candidates, Frame, Models
+from runtime.pipeline.presets import Preset, choose_preset
+from runtime.pipeline.stages.segment import refined_boxes
+from runtime.pipeline.tiling import search_tiles, segment_tiles, tile_windows
+from runtime.results.detections import Detections
+from runtime.results.masks import Masks
+from runtime.vocabulary.encoding import built_in_vocabulary, encode_classes
+from runtime.vocabulary.prompts import Prompts, clean, parse_prompts
+from runtime.vocabulary.vocabulary import Vocabulary
 
 Threshold = float | Mapping[str, float] | None
 _RECENT_VOCABULARIES = 8
@@ -158,6 +158,11 @@ class Engine:
         sources = [self.bundle.part(name).info.get("classes", []) for name in self.preset.parts]
         rows = self._models.lexicon.known(vocabulary, [name for each in sources for name in each]).rows
         return {vocabulary.names[index] for index in vocabulary.ids[rows]}
+
+    def fingerprint(self, vocabulary: Vocabulary) -> str:
+        """A short name for the models, preset and classes, which changes whenever the answers might."""
+        files = [part.checksums for part in self.bundle.parts.values()]
+        return digest(files, self.preset, vocabulary.names, vocabulary.phrases, vocabulary.looks.round(3).tolist())
 
     def close(self) -> None:
         """Wait for the calls in progress, then free all models and buffers."""

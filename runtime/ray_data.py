@@ -7,10 +7,10 @@ import numpy as np
 
 from runtime.engine import Engine
 from runtime.errors import ImageError
+from runtime.media.streaming import overlapped
 from runtime.optional import require
-from runtime.prompts import Prompts
-from runtime.streaming import overlapped
-from runtime.vocabulary import Vocabulary
+from runtime.vocabulary.prompts import Prompts
+from runtime.vocabulary.vocabulary import Vocabulary
 
 
 class Detector:

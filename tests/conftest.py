@@ -19,6 +19,8 @@ os.environ["OVDET_CACHE"] = str(CACHE)
 def _built(**options):
     from export.build import BuildOptions, build
 
+    if os.environ.get("OVDET_TEST_NO_BUILD"):  # saves minutes while the graphs themselves are not being changed
+        return options.get("out", CACHE / "bundle")
     return build(BuildOptions(preset="accurate", **options)).folder
 
 
@@ -26,7 +28,7 @@ def _built(**options):
 def rtx_build(request):
     """A build mostly uses one core, so this one runs beside the CPU one, if any selected test needs it."""
     wanted = any("rtx_bundle" in item.fixturenames for item in request.session.items)
-    if not wanted or not find_spec("tensorrt_rtx"):
+    if not wanted or not find_spec("tensorrt_rtx") or os.environ.get("OVDET_TEST_NO_BUILD"):
         yield None
         return
     options = ["--preset", "accurate", "--target", "tensorrt-rtx", "--out", CACHE / "rtx"]

@@ -19,13 +19,13 @@ from export.models.layers import fold_batch_norms, to_unit
 from export.models.regions import CellProjection, Match, RegionHead
 from export.models.rpn import RpnHead, read_record
 from export.spec import SOURCE_OUTPUTS, GraphSpec, PartSpec, canvases, feed_pixels, stretched
-from runtime.background import read_background
-from runtime.shapes import CHUNK, REGIONS
-from runtime.text import TEMPLATES, average_templates, pack
+from runtime.bundle.shapes import CHUNK, REGIONS
+from runtime.vocabulary.background import read_background
+from runtime.vocabulary.text import TEMPLATES, average_templates, pack
 
 
 class PackedText(nn.Module):
-    """CLIP's text encoder over a tree of tokens, as `runtime.text.pack` lays it out -> (PACK, 1024)."""
+    """CLIP's text encoder over a tree of tokens, as `runtime.vocabulary.text.pack` lays it out -> (PACK, 1024)."""
 
     def __init__(self, clip: Any) -> None:
         super().__init__()

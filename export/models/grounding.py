@@ -17,12 +17,12 @@ from transformers import AutoTokenizer, GroundingDinoForObjectDetection
 from export.checkpoints import load_pretrained, pixel_statistics
 from export.models.layers import Normalize
 from export.spec import GraphSpec, PartSpec, canvases, feed_pixels, stretched
-from runtime.captions import captions
 from runtime.errors import InputError
+from runtime.vocabulary.captions import captions
 
 
 class GroundingText(nn.Module):
-    """A caption's tokens, positions and groups (T,), as in `runtime.captions` -> text features (T, 256)."""
+    """A caption's tokens, positions and groups (T,), as in `runtime.vocabulary.captions` -> text features (T, 256)."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

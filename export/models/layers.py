@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_weights
 
-from runtime.shapes import REGIONS
+from runtime.bundle.shapes import REGIONS
 
 
 class Normalize(nn.Module):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runtime.shapes import LOGIT_SCALE
+from runtime.bundle.shapes import LOGIT_SCALE
 
 _SHIFT = 20.0  # logits reach 100 at most, and exp(100 - 20) fits in fp32
 _BINS = 7

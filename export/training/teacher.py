@@ -13,7 +13,7 @@ from transformers import AutoModelForObjectDetection
 from export.checkpoints import load_pretrained, pixel_statistics
 from export.models.layers import Normalize, overlaps
 from export.training.views import open_photo
-from runtime.coco import LabelledImage
+from runtime.datasets.coco import LabelledImage
 
 _SURE, _POSSIBLE = 0.9, 0.6
 _SIZE = (800, 608)

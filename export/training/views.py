@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from runtime.coco import LabelledImage
+from runtime.datasets.coco import LabelledImage
 
 PADDING, IGNORED = -1, -2  # class ids of an empty slot, and of an area that is neither object nor background
 _MOST_BOXES = 96

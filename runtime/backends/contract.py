@@ -12,9 +12,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from runtime.bundle import Bundle, Port, digest
+from runtime.bundle.probe import Arrays, load_probe, probe_error
 from runtime.cache import cache_folder
 from runtime.errors import BackendError, OvdetError
-from runtime.probe import Arrays, load_probe, probe_error
 
 
 class Step(NamedTuple):

@@ -13,8 +13,8 @@ import numpy as np
 from runtime.backends.contract import Backend, Lane, Program
 from runtime.backends.libraries import cpu_features, cpu_name, import_onnxruntime, import_openvino
 from runtime.bundle import Bundle, digest
+from runtime.bundle.probe import Arrays
 from runtime.cache import cache_folder
-from runtime.probe import Arrays
 
 Call = Callable[[Arrays], Sequence[np.ndarray]]  # inputs by port -> new arrays, in the order of the outputs
 

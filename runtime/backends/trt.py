@@ -4,7 +4,7 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from runtime.backends.cuda import CudaBackend, CudaLane, Launch
+from runtime.backends.cuda_buffers import CudaBackend, CudaLane, Launch
 from runtime.bundle import Bundle
 from runtime.errors import BackendError
 from runtime.optional import require

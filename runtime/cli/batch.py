@@ -14,10 +14,10 @@ from tqdm import tqdm
 
 from runtime.cli.results import Journal
 from runtime.cli.sources import Source
-from runtime.detections import Detections
 from runtime.errors import ImageError
-from runtime.streaming import overlapped
-from runtime.video import Video, VideoWriter
+from runtime.media.streaming import overlapped
+from runtime.media.video import Video, VideoWriter
+from runtime.results.detections import Detections
 
 
 @dataclass

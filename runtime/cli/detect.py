@@ -14,12 +14,13 @@ from runtime.cli.batch import Batch
 from runtime.cli.options import BackendOption, BundleOption, DeviceOption, PresetOption, TileOption
 from runtime.cli.results import STANDARD_OUTPUT, Journal
 from runtime.cli.sources import find_sources, protect
-from runtime.coco import CocoSet
+from runtime.datasets.coco import CocoSet
 from runtime.engine import Engine, Threshold
 from runtime.errors import InputError
-from runtime.prompts import Description, Example, read_prompts
-from runtime.video import partial_path
-from runtime.vocabulary import Vocabulary
+from runtime.media.video import partial_path
+from runtime.vocabulary.class_files import read_prompts
+from runtime.vocabulary.prompts import Description, Example
+from runtime.vocabulary.vocabulary import Vocabulary
 
 
 def detect(

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from runtime.cli.options import BackendOption, BundleOption, DeviceOption, PresetOption, TileOption
-from runtime.coco import CocoSet
+from runtime.datasets.coco import CocoSet
 from runtime.engine import Engine
 
 
@@ -21,7 +21,7 @@ def evaluate(
     tile: TileOption = None,
 ) -> None:
     """Score a bundle on a labelled set, and print the figures as JSON. LVIS labels get LVIS's protocol."""
-    from runtime import evaluation  # its COCO library is slow to import
+    from runtime.datasets import evaluation  # its COCO library is slow to import
 
     dataset = CocoSet.read(data, labels)
     with Engine(bundle, preset, backend, device) as engine:

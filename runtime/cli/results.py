@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from runtime.coco import CocoSet, xywh
+from runtime.datasets.coco import CocoSet, xywh
 from runtime.errors import InputError
 
 STANDARD_OUTPUT = Path("-")

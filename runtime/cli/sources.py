@@ -8,8 +8,8 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from runtime.errors import InputError
-from runtime.images import IMAGE_SUFFIXES, find_images
-from runtime.video import VIDEO_SUFFIXES
+from runtime.media.images import IMAGE_SUFFIXES, find_images
+from runtime.media.video import VIDEO_SUFFIXES
 
 
 class Source(NamedTuple):

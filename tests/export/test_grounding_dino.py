@@ -12,9 +12,9 @@ from benchmarks.random_models import save_grounding_dino
 from export.spec import stretched
 from runtime import Engine, PromptError
 from runtime.bundle import Bundle
-from runtime.captions import captions
-from runtime.presets import PRESETS
-from runtime.stages.grounding import Grounding
+from runtime.pipeline.presets import PRESETS
+from runtime.pipeline.stages.grounding import Grounding
+from runtime.vocabulary.captions import captions
 from tests.support.bundles import with_part
 from tests.support.checks import assert_rows_match
 

@@ -23,11 +23,11 @@ from export.models.sam import sam_part
 from export.options import BuildOptions
 from export.spec import stretched
 from runtime import Engine
-from runtime.frame import Frame
-from runtime.images import read_image
-from runtime.stages.regions import embed, propose
-from runtime.stages.relabel import crop_logits
-from runtime.stages.segment import choose_mask
+from runtime.media.images import read_image
+from runtime.pipeline.frame import Frame
+from runtime.pipeline.stages.regions import embed, propose
+from runtime.pipeline.stages.relabel import crop_logits
+from runtime.pipeline.stages.segment import choose_mask
 from tests.support.checks import CAT, CUP, SPOON
 
 BOXES = torch.tensor([CUP, SPOON, [0, 0, 600, 400], [590, 395, 600, 400]]) / torch.tensor([600, 400, 600, 400])

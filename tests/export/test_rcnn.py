@@ -15,8 +15,8 @@ from export.parts import part_source
 from export.spec import stretched
 from runtime import Engine, InputError
 from runtime.bundle import Bundle
-from runtime.presets import PRESETS
-from runtime.stages.papers import KnownAndBackground
+from runtime.pipeline.presets import PRESETS
+from runtime.pipeline.stages.papers import KnownAndBackground
 from tests.support.bundles import with_part
 from tests.support.checks import assert_rows_match
 

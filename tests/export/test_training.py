@@ -14,7 +14,7 @@ from export.spec import stretched
 from export.training import loop
 from export.training.teacher import add_teacher_boxes
 from export.training.views import Views
-from runtime.coco import CocoSet, xywh
+from runtime.datasets.coco import CocoSet, xywh
 from tests.support.checks import CAT, CUP
 
 

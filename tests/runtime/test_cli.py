@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from runtime import OvdetError
 from runtime.cli import app
 from runtime.cli.sources import find_sources
-from runtime.video import Video
+from runtime.media.video import Video
 from tests.support.bundles import keep_parts, linked_copy
 from tests.support.checks import CAT, CUP
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from runtime import ImageError
-from runtime.images import read_image
+from runtime.media.images import read_image
 from tests.support.checks import CAT, assert_finds, assert_same
 
 

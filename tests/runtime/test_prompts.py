@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from runtime import Engine, Example, PromptError, Vocabulary, read_prompts
-from runtime.text import TextEncoder
+from runtime.vocabulary.text import TextEncoder
 from tests.support.checks import CAT, assert_finds, assert_same
 
 

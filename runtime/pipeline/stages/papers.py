@@ -6,12 +6,12 @@ import numpy as np
 
 from box_kernels import bcc_centres, nms, srm_minmax
 from runtime.backends.contract import Plan, Step
-from runtime.calibration import sigmoid
-from runtime.frame import Candidates, Frame
-from runtime.shapes import LOGIT_SCALE
-from runtime.stages.regions import embed, known_classes, propose
-from runtime.stages.relabel import crop_logits
-from runtime.stages.segment import refined_boxes, segment
+from runtime.bundle.shapes import LOGIT_SCALE
+from runtime.pipeline.frame import Candidates, Frame
+from runtime.pipeline.scoring import sigmoid
+from runtime.pipeline.stages.regions import embed, known_classes, propose
+from runtime.pipeline.stages.relabel import crop_logits
+from runtime.pipeline.stages.segment import refined_boxes, segment
 
 DUCE_TEMPLATES = ("this is a photo of a {}",)
 

@@ -12,9 +12,9 @@ from tokenizers import Tokenizer
 
 from runtime.backends.contract import Lane, Plan, Step
 from runtime.bundle import Bundle, Part, digest
+from runtime.bundle.shapes import PACK
 from runtime.cache import cache_folder
 from runtime.errors import PromptError
-from runtime.shapes import PACK
 
 # The best of twelve, picked one at a time on held-out training images. A fourth added nothing.
 TEMPLATES = ["this is a photo of a {}", "there is a {} in the scene.", "a close-up photo of a {}."]

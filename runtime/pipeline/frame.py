@@ -9,10 +9,10 @@ import numpy as np
 
 from runtime.backends.contract import Lane
 from runtime.bundle import Bundle
-from runtime.images import Picture
-from runtime.matching import Lexicon
-from runtime.text import TextEncoder
-from runtime.vocabulary import Vocabulary
+from runtime.media.images import Picture
+from runtime.vocabulary.lexicon import Lexicon
+from runtime.vocabulary.text import TextEncoder
+from runtime.vocabulary.vocabulary import Vocabulary
 
 _PADDING = (124, 116, 104)  # the networks' mean colour
 

@@ -12,10 +12,10 @@ from tqdm import tqdm
 
 from box_kernels import pairwise_iou
 from runtime.bundle import Bundle
-from runtime.coco import CocoSet, LabelledImage, xywh
-from runtime.detections import Detections
+from runtime.datasets.coco import CocoSet, LabelledImage, xywh
 from runtime.engine import Engine
 from runtime.errors import InputError
+from runtime.results.detections import Detections
 
 
 def unseen(dataset: CocoSet, bundle: Bundle) -> CocoSet:

@@ -8,10 +8,10 @@ import numpy as np
 
 from box_kernels import bcc
 from runtime.errors import InputError
-from runtime.frame import Candidates, Frame
-from runtime.images import Picture
-from runtime.masks import Patch
-from runtime.stages.segment import segment
+from runtime.media.images import Picture
+from runtime.pipeline.frame import Candidates, Frame
+from runtime.pipeline.stages.segment import segment
+from runtime.results.masks import Patch
 
 MAX_TILES = 1000
 _OVERLAP = 0.2

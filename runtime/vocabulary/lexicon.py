@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runtime.background import Background
 from runtime.bundle import Bundle
-from runtime.calibration import fitted, sigmoid
-from runtime.probe import Arrays
-from runtime.prompts import clean
-from runtime.shapes import CHUNK, LOGIT_SCALE
-from runtime.text import unit
-from runtime.vocabulary import Vocabulary
+from runtime.bundle.probe import Arrays
+from runtime.bundle.shapes import CHUNK, LOGIT_SCALE
+from runtime.pipeline.scoring import fitted, sigmoid
+from runtime.vocabulary.background import Background
+from runtime.vocabulary.prompts import clean
+from runtime.vocabulary.text import unit
+from runtime.vocabulary.vocabulary import Vocabulary
 
 SAME_MEANING = 0.7  # the cosine of two `meanings` from which they do not compete
 _EXAMPLE_GAIN = 0.11  # how far an example leads away from the mean word; it then fires as seldom as text does

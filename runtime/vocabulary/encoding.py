@@ -7,11 +7,11 @@ import numpy as np
 
 from runtime.backends.contract import Lane
 from runtime.errors import PromptError
-from runtime.frame import Frame, Models
-from runtime.images import read_image
-from runtime.prompts import Example, Wanted
-from runtime.stages.regions import embed, propose
-from runtime.vocabulary import Vocabulary
+from runtime.media.images import read_image
+from runtime.pipeline.frame import Frame, Models
+from runtime.pipeline.stages.regions import embed, propose
+from runtime.vocabulary.prompts import Example, Wanted
+from runtime.vocabulary.vocabulary import Vocabulary
 
 
 def encode_classes(models: Models, lane: Lane, classes: list[Wanted], templates: Sequence[str]) -> Vocabulary:

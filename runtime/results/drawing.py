@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from runtime.masks import Masks
+from runtime.results.masks import Masks
 
 
 def draw(

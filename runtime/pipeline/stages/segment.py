@@ -7,8 +7,8 @@ import numpy as np
 
 from box_kernels import leaders, srm
 from runtime.backends.contract import Plan, Step
-from runtime.frame import Candidates, Frame
-from runtime.masks import Patch
+from runtime.pipeline.frame import Candidates, Frame
+from runtime.results.masks import Patch
 
 _ENCODE = Plan((Step("sam_encoder"),), ("pixels",), ())
 _DECODE = Plan((Step("sam_decoder"),), ("corners",), ("mask_logits", "mask_quality"))

@@ -6,8 +6,8 @@ import numpy as np
 
 from box_kernels import pairwise_iou
 from runtime.backends.contract import Plan, Step
-from runtime.frame import Candidates, Frame
-from runtime.stages.regions import known_classes
+from runtime.pipeline.frame import Candidates, Frame
+from runtime.pipeline.stages.regions import known_classes
 
 _SAME_OBJECT = 0.5
 _NO_SUPPORT = 0.02

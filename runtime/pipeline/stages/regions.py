@@ -8,10 +8,10 @@ import numpy as np
 
 from box_kernels import shortlist
 from runtime.backends.contract import Plan, Step
-from runtime.calibration import fitted, logit, sigmoid
-from runtime.frame import Candidates, Frame
-from runtime.matching import SAME_MEANING, KnownClasses
-from runtime.shapes import REGIONS
+from runtime.bundle.shapes import REGIONS
+from runtime.pipeline.frame import Candidates, Frame
+from runtime.pipeline.scoring import fitted, logit, sigmoid
+from runtime.vocabulary.lexicon import SAME_MEANING, KnownClasses
 
 _KNOWN_FLOOR = 0.02  # a known class is considered from this probability
 _KNOWN_PAIRS = 300  # of those, the best so many: the thousands below them change no AP, and would slow BCC

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from box_kernels import bcc, partners
-from runtime.frame import Candidates, Frame
-from runtime.stages.regions import known_classes
+from runtime.pipeline.frame import Candidates, Frame
+from runtime.pipeline.stages.regions import known_classes
 
 _SAME_OBJECT = 0.5
 

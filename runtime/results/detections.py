@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from PIL import Image
 
-from runtime.drawing import draw
 from runtime.errors import InputError
-from runtime.images import ImageLike, Picture, read_image
-from runtime.masks import Masks
+from runtime.media.images import ImageLike, Picture, read_image
 from runtime.optional import require
+from runtime.results.drawing import draw
+from runtime.results.masks import Masks
 
 
 class Detection(NamedTuple):

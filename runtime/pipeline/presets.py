@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 
 from runtime.bundle import Bundle
-from runtime.calibration import THRESHOLD
 from runtime.errors import InputError
-from runtime.frame import Stage
-from runtime.stages import papers
-from runtime.stages.consolidate import Consolidate, Prefer
-from runtime.stages.grounding import Grounding
-from runtime.stages.mirror import Mirror
-from runtime.stages.regions import Regions
-from runtime.stages.relabel import Relabel
-from runtime.stages.segment import Refine
+from runtime.pipeline.frame import Stage
+from runtime.pipeline.scoring import THRESHOLD
+from runtime.pipeline.stages import papers
+from runtime.pipeline.stages.consolidate import Consolidate, Prefer
+from runtime.pipeline.stages.grounding import Grounding
+from runtime.pipeline.stages.mirror import Mirror
+from runtime.pipeline.stages.regions import Regions
+from runtime.pipeline.stages.relabel import Relabel
+from runtime.pipeline.stages.segment import Refine
 
 _OPTIONAL_PARTS = {"open_detector"}  # a stage that needs one runs only if the bundle has it
 

@@ -7,9 +7,9 @@ from itertools import islice
 import numpy as np
 
 from runtime.backends.contract import Plan, Step
-from runtime.captions import Caption, captions, fill
-from runtime.frame import Candidates, Frame
-from runtime.text import load_tokenizer
+from runtime.pipeline.frame import Candidates, Frame
+from runtime.vocabulary.captions import Caption, captions, fill
+from runtime.vocabulary.text import load_tokenizer
 
 _PART = "open_detector"
 _ENCODE = Plan((Step("grounding_text"),), ("tokens", "positions", "groups"), ("words",))

@@ -6,8 +6,8 @@ import numpy as np
 
 from box_kernels import leaders
 from runtime.backends.contract import Plan, Step
-from runtime.calibration import fitted, logit, sigmoid
-from runtime.frame import Candidates, Frame
+from runtime.pipeline.frame import Candidates, Frame
+from runtime.pipeline.scoring import fitted, logit, sigmoid
 
 _ENCODE = Plan((Step("crop_image"),), ("pixels",), ("crop_embedding",))
 _SAME_OBJECT = 0.7

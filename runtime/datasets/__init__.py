@@ -1,0 +1,1 @@
+"""Labelled sets of images, and accuracy on them."""

@@ -1,0 +1,1 @@
+"""Reading images and video, and working through many of them."""
