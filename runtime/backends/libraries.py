@@ -1,5 +1,6 @@
 """Imports inference libraries with their telemetry off, and describes the CPU."""
 
+import importlib
 import os
 import sys
 import threading
@@ -20,8 +21,15 @@ def import_onnxruntime(extra: str = "cpu") -> ModuleType:
 
 
 def import_openvino() -> ModuleType:
-    """OpenVINO without its model converter, which reports usage over the network when it is imported."""
+    """OpenVINO. Its model converter reports usage when it is imported, so that waits until the host asks for it."""
     converter = "openvino.tools.ovc"
+
+    def on_demand(name: str) -> object:
+        if name not in ("convert_model", "tools"):
+            raise AttributeError(f"module 'openvino' has no attribute {name!r}")
+        vars(library)["convert_model"] = importlib.import_module(converter).convert_model
+        return vars(library)[name]
+
     with _OPENVINO_LOCK:
         if first := "openvino" not in sys.modules:
             sys.modules[converter] = None  # type: ignore[assignment]
@@ -30,6 +38,8 @@ def import_openvino() -> ModuleType:
         finally:
             if first:
                 sys.modules.pop(converter, None)
+        if first:
+            vars(library).setdefault("__getattr__", on_demand)
         library.Type.f32.to_dtype()  # every inference calls this, and two threads deadlock if both are first to
     return library
 
