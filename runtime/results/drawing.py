@@ -2,11 +2,11 @@
 
 import colorsys
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
+from runtime.results.fonts import typeset
 from runtime.results.masks import Masks
 
 
@@ -17,7 +17,6 @@ def draw(
     image = image.copy()
     pen = ImageDraw.Draw(image)
     line = max(round(max(image.size) / 320), 1)
-    font = _font(max(7 * line, 11))
     for index in reversed(range(len(masks or ()))):
         assert masks is not None
         corner, inside = masks.cropped(index)
@@ -25,6 +24,7 @@ def draw(
             pen.bitmap(corner, Image.fromarray(inside * np.uint8(110)), _colour(class_ids[index]))
     for box, caption, class_id in reversed(list(zip(boxes.tolist(), captions, class_ids, strict=True))):
         pen.rectangle(box, outline=_colour(class_id), width=line)
+        caption, font = typeset(caption, max(7 * line, 11))
         _, _, width, height = pen.textbbox((line, line), caption, font)
         left, top = max(min(box[0], image.width - width - line), 0), max(box[1] - height - line, 0)
         pen.rectangle((left, top, left + width + line, top + height + line), _colour(class_id))
@@ -35,8 +35,3 @@ def draw(
 def _colour(class_id: int) -> tuple[int, ...]:
     """Bright colours, with neighbouring ids far apart in hue."""
     return tuple(round(255 * each) for each in colorsys.hsv_to_rgb((0.15 + class_id * 0.618) % 1, 0.65, 1))
-
-
-@lru_cache(maxsize=8)
-def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
