@@ -1,19 +1,27 @@
 """Any image that a caller may have -> RGB pixels, as the picture is displayed."""
 
 import io
+import logging
 import os
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
-from runtime.errors import ImageError
+from runtime.errors import BackendError, ImageError
+from runtime.media.depth import eight_bits, has_deep_colour, load_deep_colour
+from runtime.media.folders import find_files
+from runtime.optional import require
 
 ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
 
 MAX_PIXELS = 80_000_000
-IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
+HEIC_SUFFIXES = {".heic", ".heif", ".hif"}
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"} | HEIC_SUFFIXES
+_HEIC_BRANDS = {b"ftypheic", b"ftypheix", b"ftypheim", b"ftypheis", b"ftyphevc", b"ftypmif1", b"ftypmsf1"}
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF"]
 
 
@@ -40,8 +48,10 @@ class Picture:
         return np.asarray(self.image.resize(size, Image.Resampling.BILINEAR, window, reducing_gap=1.5))
 
 
-def read_image(image: ImageLike | Picture, *, bgr: bool = False, at_least: int | None = None) -> Picture:
-    """Read a path, encoded bytes, a PIL image or a uint8 array.
+def read_image(
+    image: ImageLike | Picture, *, bgr: bool = False, at_least: int | None = None, name: str = "the image"
+) -> Picture:
+    """Read a path, encoded bytes, a PIL image or a uint8 array. Messages call it by its path, or else `name`.
 
     A large JPEG is decoded at a reduced size whose long side is still `at_least` pixels.
     """
@@ -53,32 +63,57 @@ def read_image(image: ImageLike | Picture, *, bgr: bool = False, at_least: int |
         raise ImageError("bgr=True is for arrays only: files and PIL images know their own channel order.")
     if not isinstance(image, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
         raise ImageError(f"An image is a path, bytes, a PIL image or a uint8 array, not a {type(image).__name__}.")
-    name = os.fsdecode(image) if isinstance(image, str | os.PathLike) else "the image"
+    name = os.fsdecode(image) if isinstance(image, str | os.PathLike) else name
     try:
         if isinstance(image, Image.Image):
             return _from_pil(image, None)
         with Path(image).open("rb") if isinstance(image, str | os.PathLike) else io.BytesIO(image) as file:
-            return _from_pil(Image.open(file, formats=_FORMATS), at_least)
+            opened = _open(file)
+            check_size(*opened.size)
+            if opened.format != "MPO" and getattr(opened, "is_animated", False):  # an MPO is a JPEG with previews
+                _report_later_pages(name)
+            if has_deep_colour(opened):
+                load_deep_colour(opened, file)
+            return _from_pil(opened, at_least)
     except Image.UnidentifiedImageError as error:
-        raise ImageError(f"Cannot read {name}: it is not a whole {', '.join(_FORMATS)} file.") from error
+        raise ImageError(f"Cannot read {name}: it is not a whole {', '.join(_FORMATS)} or HEIC file.") from error
     except Image.DecompressionBombError as error:
         raise ImageError(f"Cannot read {name}: it is past the limit of {MAX_PIXELS:,} pixels. Shrink it.") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, BackendError) as error:
         raise ImageError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def find_images(folder: Path, suffixes: set[str] = IMAGE_SUFFIXES) -> list[Path]:
     """The files with those suffixes below `folder`, sorted, without hidden ones."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in suffixes
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    )
+    return [path for path in find_files(folder) if path.suffix.lower() in suffixes]
 
 
-def _check_size(width: int, height: int) -> None:
+def image_size(path: Path) -> tuple[int, int]:
+    """The width and height that `read_image` would give, from the file's header."""
+    with path.open("rb") as file:
+        image = _open(file)
+        # Pillow turns a TIFF itself, and would decode a whole PNG to look for EXIF after its pixels.
+        turned = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+        return (image.height, image.width) if turned else image.size
+
+
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except Image.UnidentifiedImageError:
+        file.seek(0)
+        if file.read(12)[4:] not in _HEIC_BRANDS:
+            raise
+    file.seek(0)
+    return require("pillow_heif", "heic").HeifImageFile(file)
+
+
+@lru_cache(maxsize=64)  # so that a file which is searched and then drawn is named once
+def _report_later_pages(name: str) -> None:
+    logging.getLogger("ovdet").warning("Skipping all but the first page or frame of %r.", name)
+
+
+def check_size(width: int, height: int) -> None:
     if width * height == 0:
         raise ImageError(f"The image is empty: {width}x{height} pixels.")
     if width * height > MAX_PIXELS:
@@ -93,9 +128,9 @@ def _from_array(array: np.ndarray, bgr: bool) -> Picture:
         hint = " It looks channel-first: pass array.transpose(1, 2, 0)." if first else ""
         raise ImageError(f"An image array must have shape (height, width, 3), not {array.shape}.{hint}")
     size = array.shape[1], array.shape[0]
-    _check_size(*size)
+    check_size(*size)
     if array.itemsize == 2:
-        array = (array >> 8).astype(np.uint8)
+        array = eight_bits(array)
     channels = array.shape[2] if array.ndim == 3 else 1
     if channels == 3 and not bgr:
         return Picture(array, size)
@@ -105,7 +140,7 @@ def _from_array(array: np.ndarray, bgr: bool) -> Picture:
 
 def _from_pil(image: Image.Image, at_least: int | None) -> Picture:
     width, height = image.size
-    _check_size(width, height)
+    check_size(width, height)
     if at_least:
         shrink = at_least / max(width, height)
         image.draft("RGB", (max(int(width * shrink), 1), max(int(height * shrink), 1)))
@@ -113,14 +148,14 @@ def _from_pil(image: Image.Image, at_least: int | None) -> Picture:
     turn = image.getexif().get(ExifTags.Base.Orientation, 1)
     if turn != 1:
         image = ImageOps.exif_transpose(image)
-    return Picture(_to_rgb(image), (height, width) if turn in (5, 6, 7, 8) else (width, height))
+    return Picture(_to_rgb(image), (height, width) if turn in _QUARTER_TURNS else (width, height))
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise ImageError("its pixels are floating point. Scale them to 0-255 and save with 8 or 16 bits.")
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit values, not scale them
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode.startswith("I"):
+        image = Image.fromarray(eight_bits(np.asarray(image)))
     if image.has_transparency_data:  # what lies under transparent pixels is not part of the picture
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

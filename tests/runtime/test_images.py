@@ -1,14 +1,17 @@
 import io
 import struct
+import sys
 import tracemalloc
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
+import tifffile
 from PIL import Image
 
 from runtime import ImageError
-from runtime.media.images import read_image
+from runtime.media.images import find_images, image_size, read_image
 from tests.support.checks import CAT, assert_finds, assert_same
 
 
@@ -57,13 +60,79 @@ def test_cmyk_jpeg_sixteen_bits_and_transparency(cat):
     assert (pixels(np.dstack([cat, np.zeros_like(grey)])) == 255).all()
 
 
+def deep_png(samples):
+    """Pillow cannot write 16-bit colour."""
+    height, width, channels = np.atleast_3d(samples).shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples), 1)
+    chunks = [b"IHDR" + header, b"IDAT" + rows, b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
+    )
+
+
+def deep_tiff(samples, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, samples, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("channels", [np.s_[..., 1], np.s_[:]], ids=["grey", "colour"])
+def test_fewer_bits_in_sixteen_bit_samples(cat, bits, channels):
+    deep = cat[channels].astype(np.uint16) << (bits - 8)
+    opaque = np.dstack([deep, np.full(cat.shape[:2], 65535, np.uint16)])
+    tiffs = [deep_tiff(deep, **each) for each in ({}, {"byteorder": ">"}, {"compression": "zlib"}, {"tile": (64, 64)})]
+    for twin in (deep, deep_png(deep), deep_png(opaque), *tiffs):
+        np.testing.assert_array_equal(pixels(twin), pixels(cat[channels]))
+
+
+def test_sixteen_bit_planes(cat):
+    planes, options = cat.transpose(2, 0, 1).astype(np.uint16), {"planarconfig": "separate", "photometric": "rgb"}
+    for order in "<>":
+        np.testing.assert_array_equal(pixels(deep_tiff(planes << 2, byteorder=order, **options)), cat)
+    np.testing.assert_array_equal(pixels(deep_tiff(planes << 8, compression="zlib", **options)), cat)
+    with pytest.raises(ImageError, match="interleaved"):
+        read_image(deep_tiff(planes << 2, compression="zlib", **options))
+
+
+def test_heic(cat, tmp_path, monkeypatch):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    pillow_heif.from_pillow(Image.fromarray(np.rot90(cat))).save(tmp_path / "IMG.HEIC", quality=90, exif=exif.tobytes())
+    assert find_images(tmp_path) == [tmp_path / "IMG.HEIC"] and image_size(tmp_path / "IMG.HEIC") == (451, 300)
+    assert np.abs(pixels(tmp_path / "IMG.HEIC") - cat.astype(int)).mean() < 4
+    with pytest.raises(ImageError, match="Cannot read"):
+        read_image((tmp_path / "IMG.HEIC").read_bytes()[:2000])
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(ImageError, match=r"ovdet\[heic\]"):
+        read_image(tmp_path / "IMG.HEIC")
+
+
+def test_later_pages_are_named(cat, coffee, tmp_path, caplog):
+    Image.fromarray(cat).save(tmp_path / "scan.tif", save_all=True, append_images=[Image.fromarray(coffee)])
+    np.testing.assert_array_equal(pixels(tmp_path / "scan.tif"), cat)
+    assert "first page" in caplog.text and "scan.tif" in caplog.text
+
+
+def test_linked_folders_are_followed_once(tmp_path):
+    for name in ("photos/own/1.jpg", "photos/.hidden/2.jpg", "elsewhere/3.jpg", "4.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    links = {"photos/alias": "photos/own", "photos/far": "elsewhere", "photos/up": ".", "elsewhere/loop": "elsewhere"}
+    for link, target in links.items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert find_images(tmp_path / "photos") == [tmp_path / "photos/far/3.jpg", tmp_path / "photos/own/1.jpg"]
+
+
 @pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "JPEG"])
 @pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
-def test_exif_rotation(cat, kind, orientation, turns):
+def test_exif_rotation(cat, kind, orientation, turns, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    picture = read_image(encoded(Image.fromarray(np.rot90(cat, turns)), kind, exif=exif, lossless=True))
-    assert picture.size == (451, 300)
+    Image.fromarray(np.rot90(cat, turns)).save(tmp_path / "turned", kind, exif=exif, lossless=True)
+    picture = read_image(tmp_path / "turned")
+    assert picture.size == image_size(tmp_path / "turned") == (451, 300)
     assert np.abs(np.asarray(picture.image) - cat.astype(int)).mean() < 4
 
 
@@ -77,6 +146,7 @@ def test_a_large_jpeg_is_decoded_small_and_reported_in_its_own_pixels(engine, ca
 def test_odd_shapes(engine, shape):
     noise = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
     found = engine.detect(noise, "cat", 0, 3, masks=True)
+    assert len(found.masks) == len(found) > 0
     assert (found.boxes >= 0).all() and (found.boxes <= shape[::-1] * 2).all()
     assert all(mask.shape == shape for mask in found.masks) and found.draw(noise).size == shape[::-1]
 
