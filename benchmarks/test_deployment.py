@@ -11,7 +11,7 @@ from PIL import Image
 
 from benchmarks.soak import soak
 from benchmarks.timing import against, race
-from runtime.media.video import VideoWriter
+from runtime.media.writing import VideoWriter
 
 FRAMES = 80
 
@@ -36,7 +36,7 @@ def test_frame_rates(fast, bundle, backend, photo, tmp_path, report):
     writer = VideoWriter(tmp_path / "clip.mp4", 25)
     for index, frame in enumerate(frames):
         Image.fromarray(frame).save(tmp_path / f"folder/{index}.jpg", quality=90)
-        writer.write(frame)
+        writer.write(frame, index / 25)
     writer.finish(True)
     prompts = ["cup", "spoon"]
 

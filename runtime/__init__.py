@@ -2,6 +2,7 @@
 
 from runtime.engine import Engine
 from runtime.errors import BackendError, BundleError, ImageError, InputError, OvdetError, PromptError
+from runtime.media.video import Video, VideoFrame
 from runtime.results.detections import Detection, Detections
 from runtime.vocabulary.class_files import read_prompts
 from runtime.vocabulary.prompts import Example
@@ -18,6 +19,8 @@ __all__ = [
     "InputError",
     "OvdetError",
     "PromptError",
+    "Video",
+    "VideoFrame",
     "Vocabulary",
     "read_prompts",
 ]

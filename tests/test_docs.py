@@ -14,6 +14,8 @@ import pytest
 import uvicorn
 from PIL import Image
 
+from tests.support.videos import write_video
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -25,7 +27,8 @@ def python_blocks(page):
 def test_the_examples_run(page, bundle, cat, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Image.fromarray(cat).save("photo.jpg")
-    names = {"frames": [cat] * 3}
+    write_video(tmp_path / "clip.mp4", cat[:, :450].copy(), [0, 0.04])
+    names = {}
     for block in python_blocks(page):
         exec(block, names)
     assert "cat" in names["found"].labels

@@ -1,9 +1,11 @@
 """Runs an Engine over the sources of `ovdet detect`."""
 
 import sys
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -12,101 +14,149 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from runtime.cli.results import Journal
+from runtime.bundle import digest
+from runtime.cli.journal import Journal, Record
 from runtime.cli.sources import Source
 from runtime.errors import ImageError
+from runtime.media.images import Picture, read_image
 from runtime.media.streaming import overlapped
-from runtime.media.video import Video, VideoWriter
+from runtime.media.urls import Url
+from runtime.media.video import Video, VideoFrame
+from runtime.media.writing import VideoWriter, WriteError, read_mark, write_image
 from runtime.results.detections import Detections
 
 
 @dataclass
 class Batch:
-    """A bad source is reported, counted in `failures` and skipped."""
+    """A source that cannot be read or saved is reported, counted in `failures` and skipped."""
 
     detect: Callable[..., Detections]
+    run_name: str  # a digest of the settings
     journal: Journal | None  # without one, results are printed
     progress: "tqdm[Any]"
+    reconnect: float
     failures: int = 0
+    _videos: set[Video] = field(default_factory=set)  # those that are being read
+    _stopped: threading.Event = field(default_factory=threading.Event)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def run(self, sources: Iterable[Source]) -> None:
-        done = self.journal.done if self.journal else set()
-        for is_video, group in groupby(sources, lambda source: source.is_video):
-            if is_video:
-                for source in group:
-                    try:
-                        self._video(
-                            source, {frame for name, frame in done if name == source.name and frame is not None}
-                        )
-                    except ImageError as error:
-                        self._fail(error)
-                continue
-            images = list(group)
-            todo = [
-                each for each in images if (each.name, None) not in done or (each.saved and not each.saved.exists())
-            ]
-            self.progress.update(len(images) - len(todo))
-            for source, result in zip(todo, overlapped(self._image, todo), strict=True):
-                if isinstance(result, ImageError):
-                    self._fail(result)
-                else:
-                    self._record(source, None, result)
+    def run(self, sources: list[Source]) -> None:
+        """Files are read in order. A stream may never end, so each is read beside them in a thread of its own."""
+        streams = [source for source in sources if source.kind == "stream"]
+        with ThreadPoolExecutor(len(streams) + 1) as pool:
+            try:
+                running = [pool.submit(self._video, source) for source in streams]
+                for kind, group in groupby(sources, lambda source: source.kind):
+                    if kind == "photo":
+                        self._photos(list(group))
+                    elif kind == "video":
+                        for source in group:
+                            self._video(source)
+                for each in as_completed(running):
+                    each.result()
+            finally:
+                self._stopped.set()
+                for video in self._videos.copy():
+                    video.close()
 
-    def _image(self, source: Source) -> dict[str, Any] | ImageError:
-        assert isinstance(source.address, Path)
+    def _photos(self, photos: list[Source]) -> None:
+        todo = [each for each in photos if not self._done(each) or self._needs_drawing(each)]
+        self.progress.update(len(photos) - len(todo))
+        for source, (found, error) in zip(todo, overlapped(self._photo, todo), strict=True):
+            if found:
+                self._record(source, found)
+            if error:
+                self._fail(error)
+
+    def _photo(self, source: Source) -> tuple[Record | None, Exception | None]:
+        record = None
         try:
-            found = self.detect(source.address)
+            image = _readable(source)
+            found = self.detect(image)
+            record = found.to_dict()
             if source.saved:
-                source.saved.parent.mkdir(parents=True, exist_ok=True)
-                found.draw(source.address).save(source.saved, quality=90)
-        except ImageError as error:
-            return error
-        return found.to_dict()
+                write_image(found.draw(image), source.saved, self._mark(source))
+        except (ImageError, WriteError) as error:
+            return record, error
+        return record, None
 
-    def _video(self, source: Source, done: set[int]) -> None:
-        video = Video(source.address, source.name)
+    def _video(self, source: Source) -> None:
+        try:
+            with Video(source.address, self.reconnect) as video:
+                self._videos.add(video)
+                try:
+                    if not self._stopped.is_set():
+                        self._frames(source, video)
+                finally:
+                    self._videos.remove(video)
+        except (ImageError, WriteError) as error:
+            self._fail(error)
+
+    def _frames(self, source: Source, video: Video) -> None:
+        done = {frame for frame in self._done(source) if frame is not None}
         first = max(done, default=-1) + 1 if video.live else 0
-        # A video file cannot be appended to: an unfinished one is drawn again from its start.
-        saved = None if done and source.saved and source.saved.exists() and not video.live else source.saved
-        if saved and first:
-            saved = saved.with_stem(f"{saved.stem}-from-{first}")
-        writer = VideoWriter(saved, video.rate) if saved else None
+        writer = None
+        # A video cannot be appended to: a file is drawn again from its start, and a live source goes on in a new one.
+        if source.saved and (video.live or not done or self._needs_drawing(source)):
+            saved = source.saved.with_stem(f"{source.saved.stem}-from-{first}") if first else source.saved
+            writer = VideoWriter(saved, video.rate, self._mark(source))
         self.progress.total = None if video.live or not self.progress.total else self.progress.total + video.length - 1
         self.progress.update(0 if writer else len(done))
+        todo = (each for each in video.frames() if writer or first + each.number not in done)
         whole = video.live
         try:
-            with closing(video.frames()) as frames:
-                todo = (each for each in enumerate(frames, first) if writer or each[0] not in done)
-                for number, found, drawn in overlapped(partial(self._frame, writer is not None), todo):
+            with closing(overlapped(partial(self._frame, writer is not None), todo)) as results:
+                for frame, found, drawn in results:
+                    self._record(source, {"frame": first + frame.number, "time": frame.time} | found)
                     if writer and drawn is not None:
-                        writer.write(drawn)
-                    self._record(source, number, found)
-            whole = True
+                        writer.write(drawn, frame.time)
+            whole = video.live or not self._stopped.is_set()
         finally:
             if writer:
                 writer.finish(whole)
 
-    def _frame(self, draw: bool, numbered: tuple[int, np.ndarray]) -> tuple[int, dict[str, Any], np.ndarray | None]:
-        number, frame = numbered
-        found = self.detect(frame, bgr=True)
-        return number, found.to_dict(), np.asarray(found.draw(frame, bgr=True)) if draw else None
+    def _frame(self, draw: bool, frame: VideoFrame) -> tuple[VideoFrame, Record, np.ndarray | None]:
+        found = self.detect(frame.pixels)
+        return frame, found.to_dict(), np.asarray(found.draw(frame.pixels)) if draw else None
 
-    def _record(self, source: Source, frame: int | None, found: dict[str, Any]) -> None:
-        if self.journal:
-            self.journal.write(source.name, frame, found)
-        else:
-            place = source.name if frame is None else f"{source.name} frame {frame}"
-            lines = [
-                f"  {each['score']:.2f}  {each['label']}  {[round(edge) for edge in each['box']]}"
-                for each in found["detections"]
-            ]
-            self.progress.write("\n".join([f"{_printable(place)}: {len(lines)} found", *lines]))
-        self.progress.update()
+    def _done(self, source: Source) -> set[int | None]:
+        return self.journal.done.get(source.name, set()) if self.journal else set()
 
-    def _fail(self, error: ImageError) -> None:
-        self.failures += 1
-        self.progress.update()
-        self.progress.write(f"ovdet: {_printable(str(error))}", sys.stderr)
+    def _mark(self, source: Source) -> str:
+        return digest(self.run_name, source.content)
+
+    def _needs_drawing(self, source: Source) -> bool:
+        """Whether its copy is missing, or was drawn from another file or with other settings."""
+        return source.saved is not None and read_mark(source.saved) != self._mark(source)
+
+    def _record(self, source: Source, found: Record) -> None:
+        with self._lock:
+            if self.journal:
+                self.journal.write(source, found)
+            else:
+                place = f"{source.name} frame {found['frame']}" if "frame" in found else source.name
+                lines = [
+                    f"  {each['score']:.2f}  {each['label']}  {[round(edge) for edge in each['box']]}"
+                    for each in found["detections"]
+                ]
+                self.progress.write("\n".join([f"{_printable(place)}: {len(lines)} found", *lines]))
+            self.progress.update()
+
+    def _fail(self, error: Exception) -> None:
+        with self._lock:
+            self.failures += 1
+            self.progress.update()
+            self.progress.write(f"ovdet: {_printable(str(error))}", sys.stderr)
+
+
+def _readable(source: Source) -> Path | Picture:
+    """A photo as the Engine takes it."""
+    if source.problem:
+        raise source.problem
+    if isinstance(source.address, Url):
+        with source.address.downloaded() as file:
+            return read_image(file.read(), name=source.name)
+    return Path(source.name)
 
 
 def _printable(text: str) -> str:

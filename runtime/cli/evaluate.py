@@ -8,12 +8,13 @@ import typer
 
 from runtime.cli.options import BackendOption, BundleOption, DeviceOption, PresetOption, TileOption
 from runtime.datasets.coco import CocoSet
+from runtime.datasets.layout import DEFAULT_LABELS
 from runtime.engine import Engine
 
 
 def evaluate(
-    data: Annotated[Path, typer.Argument(help="Folder with images/ and the label file.")],
-    labels: Annotated[str, typer.Option(help="COCO or LVIS label file, relative to DATA.")] = "instances.json",
+    data: Annotated[Path, typer.Argument(help="Folder with the photos and the label file.")],
+    labels: Annotated[str, typer.Option(help="COCO or LVIS label file, relative to DATA.")] = DEFAULT_LABELS,
     bundle: BundleOption = None,
     preset: PresetOption = None,
     backend: BackendOption = "auto",

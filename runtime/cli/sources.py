@@ -1,85 +1,92 @@
-"""The arguments of `ovdet detect` -> the images and videos to read, and where their annotated copies go."""
+"""The arguments of `ovdet detect` -> the images and videos to read."""
 
+import logging
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import urlsplit
+from typing import Literal
 
-from runtime.errors import InputError
-from runtime.media.images import IMAGE_SUFFIXES, find_images
-from runtime.media.video import VIDEO_SUFFIXES
+from runtime.bundle import digest
+from runtime.errors import ImageError, InputError
+from runtime.media.folders import find_files
+from runtime.media.images import IMAGE_SUFFIXES
+from runtime.media.streaming import overlapped
+from runtime.media.urls import Url, is_url
+from runtime.media.video import VIDEO_SUFFIXES, source_name
+from runtime.media.writing import read_mark, sample
+
+_LONGEST_NAME = 150  # of a file that is named after a URL
+_NAMED_FILES = 3  # of each kind that is skipped
 
 
-class Source(NamedTuple):
+@dataclass
+class Source:
     name: str  # in results and messages; never holds a password
-    address: Path | int | str  # a file, a camera's number or a stream's URL
+    address: Path | int | Url  # a file, a camera's number or a URL
     relative: Path  # its place under a --save folder
+    kind: Literal["photo", "video", "stream"]  # a stream may never end
+    problem: ImageError | None = None  # why it cannot be read, if that is known at the start
     saved: Path | None = None
 
-    @property
-    def is_video(self) -> bool:
-        return not isinstance(self.address, Path) or self.address.suffix.lower() in VIDEO_SUFFIXES
+    @cached_property
+    def place(self) -> str:
+        """A digest of where it is, however that was spelled."""
+        return digest(str(self.address.resolve()) if isinstance(self.address, Path) else self.name)
+
+    @cached_property
+    def content(self) -> str:
+        """A digest of what is in a file."""
+        return digest(sample(self.address) if isinstance(self.address, Path) else self.name)
 
 
 def find_sources(arguments: list[str], save: Path | None) -> list[Source]:
-    found = (source for argument in arguments for source in _expand(argument, save))
-    sources = list(
-        {each.address.resolve() if isinstance(each.address, Path) else each.address: each for each in found}.values()
-    )
-    if save is None:
-        return sources
-    if save.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not save.is_dir():
-        if len(sources) > 1 or sources[0].is_video != (save.suffix.lower() in VIDEO_SUFFIXES):
-            raise InputError(f"--save {save} takes one source of the same kind. For several, give a folder.")
-        return [sources[0]._replace(saved=save)]
-    taken: Counter[str] = Counter()
-    placed = []
-    for source in sources:
-        path = save / source.relative
-        if source.is_video and path.suffix != ".mp4":
-            path = path.with_name(f"{path.name}.mp4")
-        elif not source.is_video and path.suffix.lower() not in IMAGE_SUFFIXES:
-            path = path.with_name(f"{path.name}.jpg")
-        while taken[key := str(path).casefold()]:  # files of one name from different folders
-            taken[key] += 1
-            path = path.with_stem(f"{path.stem}-{taken[key]}")
-        taken[key] += 1
-        placed.append(source._replace(saved=path))
-    return placed
+    """Each source once, under a name of its own."""
+    sources: dict[str, Source] = {}
+    names: Counter[str] = Counter()
+    for found in overlapped(lambda argument: _expand(argument, save), dict.fromkeys(arguments)):
+        for source in found:
+            if isinstance(source.address, Url):  # two addresses may differ only in their secrets
+                names[source.name] += 1
+                source.name += f"#{names[source.name]}" if names[source.name] > 1 else ""
+                source.address.name = source.name
+            sources.setdefault(source.place, source)
+    return list(sources.values())
 
 
 def _expand(argument: str, save: Path | None) -> list[Source]:
     path = Path(argument)
-    if re.match(r"[a-z][a-z0-9]+://", argument, re.IGNORECASE):
-        url = urlsplit(re.sub(r"://.*@", "://", argument))
-        name = f"{url.scheme}://{url.netloc}{url.path}"
-        return [Source(name, argument, Path(re.sub(r"\W+", "_", name)))]
+    if is_url(argument):
+        return [_remote(Url(argument))]
     if (camera := re.fullmatch(r"(?:/dev/video)?(\d{1,2})", argument)) and not (path.is_file() or path.is_dir()):
-        return [Source(f"camera {camera[1]}", int(camera[1]), Path(f"camera{camera[1]}"))]
+        return [Source(source_name(int(camera[1])), int(camera[1]), Path(f"camera{camera[1]}"), "stream")]
     if not path.is_dir():
-        return [Source(str(path), path, Path(path.name))]
-    files = find_images(path, IMAGE_SUFFIXES | VIDEO_SUFFIXES)
-    if save and path.resolve() in save.resolve().parents:  # an earlier run's results are not input
-        results = [file for file in files if file.resolve().is_relative_to(save.resolve())]
-        for file in results:
-            if not (path / file.resolve().relative_to(save.resolve())).exists() and ".mp4" not in file.suffixes:
-                raise InputError(f"{file} is an input and lies in the --save path. Save somewhere else.")
-        files = sorted(set(files) - set(results))
+        return [_file(path, Path(path.name))]
+    files, skipped = [], defaultdict(list)
+    for file in find_files(path):
+        if file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
+            files.append(file)
+        else:
+            skipped[file.suffix.lower()].append(repr(str(file)))
+    for same in skipped.values():
+        more = f" and {len(same) - _NAMED_FILES:,} more" if len(same) > _NAMED_FILES else ""
+        logging.getLogger("ovdet").warning("Skipping %s%s: not a known format.", ", ".join(same[:_NAMED_FILES]), more)
+    if save and not path.resolve().is_relative_to(drawn := save.resolve()):  # earlier results are not input
+        files = [file for file in files if not file.resolve().is_relative_to(drawn) or read_mark(file) is None]
     if not files:
         raise InputError(f"There are no images or videos in {path}.")
-    return [Source(str(file), file, file.relative_to(path)) for file in files]
+    return [_file(file, file.relative_to(path)) for file in files]
 
 
-def protect(inputs: Iterable[Path], outputs: Iterable[Path]) -> None:
-    """Refuse to write over an input, under whatever name or link, or to write two things to one file."""
+def _file(path: Path, relative: Path) -> Source:
+    problem = None if path.exists() else ImageError(f"Cannot read {path}: No such file or directory")
+    return Source(str(path), path, relative, "video" if path.suffix.lower() in VIDEO_SUFFIXES else "photo", problem)
 
-    def identity(path: Path) -> object:
-        return ((status := path.stat()).st_dev, status.st_ino) if path.exists() else path.resolve()
 
-    used = {identity(path): f"the input {path}" for path in inputs}
-    for path in outputs:
-        if (key := identity(path)) in used:
-            raise InputError(f"Writing {path} would overwrite {used[key]}. Choose another output path.")
-        used[key] = "another output"
+def _remote(url: Url) -> Source:
+    relative = Path(re.sub(r"\W+", "_", url.name, flags=re.ASCII)[-_LONGEST_NAME:])
+    try:
+        return Source(url.name, url, relative, url.kind if url.kind in ("photo", "video") else "stream")
+    except ImageError as error:
+        return Source(url.name, url, relative, "photo", error)

@@ -1,6 +1,5 @@
 """Accuracy on a labelled set. `ovdet eval` and the benchmarks both use this."""
 
-import copy
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -32,6 +31,8 @@ def unseen(dataset: CocoSet, bundle: Bundle) -> CocoSet:
 def evaluate(engine: Engine, dataset: CocoSet, **options: Any) -> dict[str, float]:
     """Every image's best detections, with no threshold, scored by `score`."""
     dataset = unseen(dataset, engine.bundle)
+    if not any(len(image.boxes) for image in dataset.images):
+        raise InputError("The labels have no boxes, so there is nothing to score.")
     paths = [image.path for image in dataset.images]
     results = engine.stream(paths, dataset.classes, threshold=0.0, max_detections=most(dataset), **options)
     return score(engine, dataset, list(tqdm(results, total=len(paths), unit="image", leave=False, disable=None)))
@@ -57,27 +58,18 @@ def average_precision(
     dataset: CocoSet, results: Sequence[Detections], class_ids: Sequence[int] | None = None
 ) -> dict[str, float]:
     """COCO's box AP, AP50 and small-object AP, in percent, over all classes or the given ones."""
-    categories = [category["id"] for category in dataset.labels["categories"]]
     records = [
-        {"image_id": image.id, "category_id": categories[each.class_id], "bbox": xywh(each.box), "score": each.score}
-        for image, found in zip(dataset.images, results, strict=True)
+        {"image_id": number, "category_id": each.class_id + 1, "bbox": xywh(each.box), "score": each.score}
+        for number, (_, found) in enumerate(zip(dataset.images, results, strict=True), 1)
         for each in found
     ]
     if not records:
         return {"AP": 0.0, "AP50": 0.0, "AP small": 0.0}
-    boxes_only = [
-        {"id": number, "area": each.get("area", each["bbox"][2] * each["bbox"][3]), "iscrowd": each.get("iscrowd", 0)}
-        | {key: each[key] for key in ("image_id", "category_id", "bbox")}
-        for number, each in enumerate(dataset.labels["annotations"], 1)
-    ]
-    truth = COCO(
-        {key: copy.deepcopy(dataset.labels[key]) for key in ("images", "categories")} | {"annotations": boxes_only}
-    )
+    truth = _truth(dataset)
     scorer = COCOeval_faster(truth, truth.loadRes(records), "bbox", lvis_style=dataset.federated)
-    scorer.params.imgIds = [image.id for image in dataset.images]
     scorer.params.maxDets = [most(dataset)]
     if class_ids is not None:
-        scorer.params.catIds = [categories[index] for index in class_ids]
+        scorer.params.catIds = [index + 1 for index in class_ids]
     scorer.evaluate()
     scorer.accumulate()
     precision = scorer.eval["precision"][..., -1]  # by IoU, recall, class and area; -1 where there is no true box
@@ -86,6 +78,29 @@ def average_precision(
         return 100 * float(values[values >= 0].mean()) if (values >= 0).any() else 0.0
 
     return {"AP": mean(precision[..., 0]), "AP50": mean(precision[0, ..., 0]), "AP small": mean(precision[..., 1])}
+
+
+def _truth(dataset: CocoSet) -> COCO:
+    """The labels as the scorer needs them: images and classes numbered from 1, and every field of LVIS present."""
+    images = {image.id: number for number, image in enumerate(dataset.images, 1)}
+    classes = {str(each["id"]): number for number, each in enumerate(dataset.labels["categories"], 1)}
+    records = [
+        {"id": images[each["id"]]}
+        | {
+            key: [classes[name] for name in map(str, each.get(key) or ()) if name in classes]
+            for key in ("neg_category_ids", "not_exhaustive_category_ids")
+        }
+        for each in dataset.labels["images"]
+        if each["id"] in images
+    ]
+    boxes = [
+        {"id": number, "image_id": images[each["image_id"]], "category_id": classes[str(each["category_id"])]}
+        | {"bbox": each["bbox"], "area": each.get("area", np.prod(each["bbox"][2:])), "iscrowd": each["iscrowd"]}
+        for number, each in enumerate(dataset.labels["annotations"], 1)
+        if each["image_id"] in images
+    ]
+    categories = [{"id": number, "frequency": "f"} for number in classes.values()]  # no figure here uses frequency
+    return COCO({"images": records, "categories": categories, "annotations": boxes})
 
 
 def match(image: LabelledImage, boxes: np.ndarray, class_ids: np.ndarray, iou: float) -> np.ndarray:

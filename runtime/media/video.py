@@ -1,114 +1,143 @@
-"""Video files, cameras and network streams, through OpenCV. Frames are BGR."""
+"""Reads video files, cameras and network streams."""
 
+import logging
 import os
 import threading
-from collections.abc import Generator
-from contextlib import suppress
+import time
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, suppress
+from itertools import takewhile
 from pathlib import Path
-from queue import Empty, Queue
-from typing import Any
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from runtime.errors import ImageError
-from runtime.optional import require
+from runtime.media.decoding import decoded, displayed, opened
+from runtime.media.urls import Url, is_url
 
-VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".wmv"}
-_TIMEOUT_MS = 10_000
+VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv"}
+VIDEO_SUFFIXES |= {".asf", ".flv", ".3gp", ".ogv", ".mxf", ".vob", ".h264", ".h265", ".hevc", ".mjpeg", ".mjpg"}
+RECONNECT_SECONDS = 30.0
+_RETRY_SECONDS = 1.0
+_RESTART_SECONDS = 0.5  # a longer step back in time is where two recordings were joined
+_USUAL_RATE = 25.0
 
 
-def _opencv() -> Any:
-    # Its own messages would repeat ours, and they quote stream addresses with their passwords.
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
-    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
-    return require("cv2", "video")
+class VideoFrame(NamedTuple):
+    number: int
+    time: float  # seconds from the start of a file, or from a live source's first frame
+    pixels: np.ndarray  # RGB uint8 (height, width, 3), as displayed
 
 
 class Video:
-    """An open file (a Path), camera (its number) or stream (its URL). `name` is what messages call it."""
+    """A video file, a camera's number or a URL. Iterating gives RGB arrays, and `frames()` adds numbers and times.
 
-    def __init__(self, source: Path | int | str, name: str) -> None:
-        cv2 = _opencv()
-        self.name, self.live = name, not isinstance(source, Path)
-        if isinstance(source, int):
-            self._capture = cv2.VideoCapture(source)
-        else:
-            limits = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, _TIMEOUT_MS, cv2.CAP_PROP_READ_TIMEOUT_MSEC, _TIMEOUT_MS]
-            address = str(source.absolute()) if isinstance(source, Path) else source
-            self._capture = cv2.VideoCapture(address, cv2.CAP_FFMPEG, limits)
-        if not self._capture.isOpened():
-            raise ImageError(f"Cannot open {name}: it is missing, damaged, unreachable or not a video.")
-        rate = self._capture.get(cv2.CAP_PROP_FPS)
-        self.rate = rate if 0 < rate <= 1000 else 25.0
-        self.length = 0 if self.live else max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
+    A file gives every frame. A live source gives its newest, so that results never lag behind, and one that
+    drops or stalls is tried again for `reconnect` seconds. Any failure is an ImageError, after the good frames.
+    """
 
-    def frames(self) -> Generator[np.ndarray]:
-        """Every frame of a file. From a live source, always the newest, so that results never lag behind."""
-        return self._newest() if self.live else self._every()
+    def __init__(self, source: str | os.PathLike[str] | int | Url, reconnect: float = RECONNECT_SECONDS) -> None:
+        if isinstance(source, str) and is_url(source):
+            source = Url(source)
+        self._source = source if isinstance(source, int | Url) else Path(source)
+        self.name = source_name(self._source)
+        self._reconnect, self._closed = reconnect, threading.Event()
+        self._waiting: SimpleQueue[tuple[float, Any] | Exception | None] = SimpleQueue()
+        self._unread = ExitStack()  # holds the container until it is first read
+        self._container = self._unread.enter_context(opened(self._source, self.name))
+        stream = self._container.streams.best("video")
+        is_stream = isinstance(source, Url) and source.kind.endswith("stream") and not self._container.duration
+        self.live = isinstance(source, int) or is_stream
+        self.rate = float(stream.guessed_rate or stream.average_rate or _USUAL_RATE)
+        self.length = stream.frames or round((self._container.duration or 0) / 1e6 * self.rate)  # an estimate
 
-    def _every(self) -> Generator[np.ndarray]:
-        count = 0
-        try:
-            while (frame := self._capture.read()[1]) is not None:
-                count += 1
-                yield frame
-        finally:
-            self._capture.release()
-        if count == 0 or count < 0.9 * self.length - 2:  # some containers only estimate their length
-            raise ImageError(f"{self.name} ends after {count} of {self.length or 'its'} frames: it is damaged.")
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (frame.pixels for frame in self.frames())
 
-    def _newest(self) -> Generator[np.ndarray]:
-        waiting: Queue[np.ndarray | ImageError | None] = Queue()
-        stopped = threading.Event()
+    def frames(self) -> Generator[VideoFrame, None, None]:
+        for number, (seconds, frame) in enumerate(self._newest() if self.live else self._every()):
+            yield VideoFrame(number, round(seconds, 6), displayed(frame))
+
+    def close(self) -> None:
+        """End the frames, from any thread. Without this, the source is closed when its frames end or are let go."""
+        self._closed.set()
+        self._waiting.put(None)
+        self._unread.close()
+
+    def __enter__(self) -> "Video":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _decoded(self) -> Iterator[tuple[float | None, Any]]:
+        """The frames of the container that is open, or else of a new one."""
+        with self._unread.pop_all() as stack:
+            container, self._container = self._container, None
+            if self._closed.is_set():
+                return
+            container = container or stack.enter_context(opened(self._source, self.name))
+            yield from takewhile(lambda _: not self._closed.is_set(), decoded(container, self.name))
+
+    def _every(self) -> Iterator[tuple[float, Any]]:
+        last, following, shift = 0.0, 0.0, 0.0
+        for stated, frame in self._decoded():
+            if stated is not None and stated + shift < last - _RESTART_SECONDS:
+                shift = following - stated
+            last = following if stated is None else max(stated + shift, last)
+            following = last + 1 / self.rate
+            yield last, frame
+
+    def _newest(self) -> Iterator[tuple[float, Any]]:
+        waiting = self._waiting = SimpleQueue()
+        stopped, first = threading.Event(), None
 
         def read() -> None:
             try:
-                for frame in self._every():
-                    if stopped.is_set():
-                        break
+                for frame in self._reconnecting(stopped):
                     with suppress(Empty):
                         waiting.get_nowait()
-                    waiting.put(frame)
-            except ImageError as error:
-                waiting.put(error)
-            finally:
+                    waiting.put((time.monotonic(), frame))  # MJPEG has no times, and the others' restart
                 waiting.put(None)
+            except Exception as error:
+                waiting.put(error)
 
-        reader = threading.Thread(target=read, daemon=True)
+        reader = threading.Thread(target=read, name="ovdet-video", daemon=True)
         reader.start()
         try:
-            while (frame := waiting.get()) is not None:
-                if isinstance(frame, ImageError):
-                    raise frame
-                yield frame
+            while (entry := waiting.get()) is not None:
+                if isinstance(entry, Exception):
+                    raise entry
+                first = first or entry[0]
+                yield entry[0] - first, entry[1]
         finally:
             stopped.set()
-            reader.join()
+            reader.join(_RETRY_SECONDS)  # a stalled source holds it until the timeout
+
+    def _reconnecting(self, stopped: threading.Event) -> Iterator[Any]:
+        lost = None
+        while not (stopped.is_set() or self._closed.is_set()):
+            cause = "It ended."
+            try:
+                for _, frame in self._decoded():
+                    if stopped.is_set():
+                        return
+                    lost = None
+                    yield frame
+            except ImageError as error:
+                cause = str(error)
+            if self._closed.is_set():
+                return
+            if lost is None and self._reconnect:
+                logging.getLogger("ovdet").warning("Lost %s. Reconnecting.", self.name)
+            lost = lost or time.monotonic()
+            if time.monotonic() - lost >= self._reconnect:
+                raise ImageError(f"Lost {self.name}, and it was not back within {self._reconnect:g} seconds. {cause}")
+            stopped.wait(_RETRY_SECONDS)
 
 
-class VideoWriter:
-    """Writes RGB frames as MPEG-4, under a `.partial` name until `finish` says that the video is whole."""
-
-    def __init__(self, path: Path, rate: float) -> None:
-        self._path, self._rate, self._cv2 = path, rate, _opencv()
-        self._writer: Any = None
-
-    def write(self, frame: np.ndarray) -> None:
-        cv2 = self._cv2
-        if self._writer is None:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            codec = cv2.VideoWriter.fourcc(*"mp4v")
-            self._writer = cv2.VideoWriter(str(partial_path(self._path)), codec, self._rate, frame.shape[1::-1])
-            if not self._writer.isOpened():
-                raise OSError(f"Cannot write a video to {self._path}. Use a .mp4, .mov, .mkv or .avi name.")
-        self._writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
-
-    def finish(self, whole: bool) -> None:
-        if self._writer is not None:
-            self._writer.release()
-            if whole:
-                partial_path(self._path).replace(self._path)
-
-
-def partial_path(path: Path) -> Path:
-    return path.with_suffix(f".partial{path.suffix}")
+def source_name(source: Path | int | Url) -> str:
+    """What results and messages call a source."""
+    return source.name if isinstance(source, Url) else f"camera {source}" if isinstance(source, int) else str(source)
