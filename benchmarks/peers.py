@@ -12,7 +12,8 @@ import transformers
 from torch import Tensor, nn
 
 from benchmarks.random_models import save_grounding_dino
-from export.convert import save, to_onnx
+from export.convert import to_onnx
+from export.storage import save
 from export.spec import GraphSpec
 from runtime.backends.libraries import import_onnxruntime
 

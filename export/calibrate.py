@@ -13,9 +13,10 @@ from PIL import Image
 from torch.nn import functional
 from tqdm import tqdm
 
-from export.convert import constant, save
+from export.convert import constant
 from export.quantize import Layout, Ranges, lay_out, output_axis, smooth, to_int8
 from export.spec import GraphSpec, sample_photos
+from export.storage import save
 from runtime.backends.libraries import import_onnxruntime
 from runtime.errors import InputError
 from runtime.media.images import find_images, read_image
@@ -26,27 +27,41 @@ _IMAGES = 96
 _SAMPLES = 16_384  # values kept from each tensor of each image
 
 
+def shipped_ranges(weights: str) -> dict[str, Ranges]:
+    """The ranges of each family of graphs that ship for the checkpoint with this digest, if any."""
+    return json.loads(SHIPPED.read_text()).get(weights, {})
+
+
 class Calibration:
-    """Quantizes the graphs of one part, with the shipped ranges or with ones measured on `folder`."""
+    """Quantizes the graphs of one part, with the shipped ranges or with ones measured on `folder`.
+
+    The graphs of a family get the same integer weights, so that the part stores them once.
+    """
 
     def __init__(self, weights: str, folder: Path | None) -> None:
         self.weights, self._folder = weights, folder
-        self.ranges: dict[str, Ranges] = {} if folder else json.loads(SHIPPED.read_text()).get(weights, {})
+        self.ranges = {} if folder else shipped_ranges(weights)
+        self._peaks: dict[str, dict[str, np.ndarray]] = {}
+        self._moments: dict[str, list[np.ndarray | None]] = {}
 
     def quantize(self, model: ir.Model, spec: GraphSpec, *, signed: bool) -> bool:
         """Convert `model` in place, unless there are no ranges for it."""
-        if not self._folder and spec.family not in self.ranges:
+        family = spec.family or spec.name
+        if not self._folder and family not in self.ranges:
             return False
-        if spec.smoothed:
-            products = [node for node in lay_out(model, spec.unquantized).layers if node.op_type != "Conv"]
-            smooth(model, measure_peaks(model, products, spec), products)
         layout = lay_out(model, spec.unquantized)
-        if self._folder and spec.family not in self.ranges:
-            self.ranges[spec.family] = measure_ranges(model, layout, spec, _photos(self._folder))
-        ranges = self.ranges[spec.family]
-        if not ranges.keys() >= set(layout.names.values()):
+        if spec.smoothed:
+            if family not in self._peaks:
+                self._peaks[family] = measure_peaks(model, layout, spec)
+            smooth(model, layout, self._peaks[family])
+            layout = lay_out(model, spec.unquantized)
+        if self._folder and family not in self.ranges:
+            self.ranges[family] = measure_ranges(model, layout, spec, _photos(self._folder))
+        if not self.ranges[family].keys() >= set(layout.names.values()):
             return False
-        to_int8(model, layout, ranges, measure_moments(model, layout, spec), signed=signed)
+        if family not in self._moments:
+            self._moments[family] = measure_moments(model, layout, spec)
+        to_int8(model, layout, self.ranges[family], self._moments[family], signed=signed)
         return True
 
 
@@ -68,23 +83,23 @@ def measure_ranges(model: ir.Model, layout: Layout, spec: GraphSpec, photos: lis
     for tensors in _watch(model, list(layout.names), spec, photos):
         for kept, tensor in zip(samples, tensors, strict=True):
             kept.append(tensor.ravel()[generator.integers(tensor.size, size=_SAMPLES)])
-    narrowest = 1.0 if spec.smoothed else 0.05
-    ranges = (_best_range(np.concatenate(kept), narrowest) for kept in samples)
+    ranges = (_best_range(np.concatenate(kept), clip=not spec.smoothed) for kept in samples)
     return dict(zip(layout.names.values(), ranges, strict=True))
 
 
-def measure_peaks(model: ir.Model, products: list[ir.Node], spec: GraphSpec) -> dict[ir.Value, np.ndarray]:
-    """The largest size of each input channel of some matrix products, on the sample photos."""
-    values = list(dict.fromkeys(value for node in products if (value := node.inputs[0])))
-    peaks: dict[ir.Value, np.ndarray] = {}
+def measure_peaks(model: ir.Model, layout: Layout, spec: GraphSpec) -> dict[str, np.ndarray]:
+    """The largest size of each channel of the matrix products' inputs on the sample photos, by the input's name."""
+    values = list(dict.fromkeys(value for node in layout.products if (value := node.inputs[0])))
+    peaks: dict[str, np.ndarray] = {}
     for tensors in _watch(model, values, spec, sample_photos()):
         for value, tensor in zip(values, tensors, strict=True):
-            peaks[value] = np.maximum(peaks.get(value, 0), np.abs(tensor).reshape(-1, tensor.shape[-1]).max(0))
+            name = layout.names[value]
+            peaks[name] = np.maximum(peaks.get(name, 0), np.abs(tensor).reshape(-1, tensor.shape[-1]).max(0))
     return peaks
 
 
-def measure_moments(model: ir.Model, layout: Layout, spec: GraphSpec) -> dict[ir.Node, np.ndarray]:
-    """What `round_weights` needs for each narrow layer. A few photos give enough, so none is shipped."""
+def measure_moments(model: ir.Model, layout: Layout, spec: GraphSpec) -> list[np.ndarray | None]:
+    """What `round_weights` needs for each layer, if it is narrow. A few photos give enough, so none is shipped."""
     shapes = {}
     for node in layout.layers:
         weights = constant(node.inputs[1])
@@ -100,7 +115,7 @@ def measure_moments(model: ir.Model, layout: Layout, spec: GraphSpec) -> dict[ir
                     torch.from_numpy(tensor), shapes[node][2:], stride=1 + (tensor[0, 0].size > 5000)
                 )[0].T
             moments[node] = moments.get(node, 0) + (rows.T @ rows).double().numpy()
-    return moments
+    return [moments.get(node) for node in layout.layers]
 
 
 def _watch(
@@ -123,10 +138,10 @@ def _watch(
             yield session.run(None, {name: each.numpy() for name, each in spec.feed(photo).items()})
 
 
-def _best_range(values: np.ndarray, narrowest: float) -> tuple[float, float]:
+def _best_range(values: np.ndarray, *, clip: bool) -> tuple[float, float]:
     counts, edges = np.histogram(values[values != 0], 4096)
     centres = (edges[:-1] + edges[1:]) / 2
-    shrink = np.geomspace(narrowest, 1, 60)[:, None]
+    shrink = np.geomspace(0.05, 1, 60)[:, None] if clip else np.ones((1, 1))
     low, high = min(values.min(), 0) * shrink, max(values.max(), 0) * shrink
     clipping = np.square(centres - centres.clip(low, high)) @ counts
     rounding = np.square((high - low)[:, 0] / 255) / 12 * counts.sum()

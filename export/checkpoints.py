@@ -7,11 +7,18 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
 from runtime.bundle import checksum, digest
 from runtime.errors import InputError
 
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+# COCO numbers 91 classes, and has boxes for these 80.
+COCO = {
+    index: name
+    for index, name in enumerate(FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"])
+    if index and name != "N/A"
+}
 _TEXT = ["*.json", "*.txt"]
 
 
@@ -38,6 +45,12 @@ def weights_digest(paths: Iterable[Path]) -> str:
         in_folder = sorted(path.glob("open_clip_model.safetensors")) or sorted(path.glob("*.safetensors"))
         files += in_folder if path.is_dir() else [path]
     return digest([checksum(file) for file in files])
+
+
+def model_type(folder: Path) -> str:
+    """The architecture that a transformers checkpoint names, or "" for another kind of folder."""
+    config = folder / "config.json"
+    return json.loads(config.read_bytes()).get("model_type", "") if config.exists() else ""
 
 
 def load_pretrained(kind: Any, folder: Path, **settings: Any) -> Any:

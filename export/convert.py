@@ -3,12 +3,10 @@
 import ast
 import logging
 import warnings
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from onnxscript import optimizer
 from torch import Tensor
 
@@ -34,19 +32,6 @@ def to_onnx(spec: GraphSpec, inputs: dict[str, Tensor]) -> ir.Model:
     # With no size limit, everything that does not depend on the input is computed now.
     optimizer.optimize(program.model, input_size_limit=2**40, output_size_limit=2**40)
     return program.model
-
-
-def save(model: ir.Model, path: Path) -> None:
-    """Write `path` and, beside it, the `.weights` file. Source paths and stack traces are left out."""
-    model = model.clone()
-    for node in model.graph:
-        node.metadata_props.clear()
-    model.graph.metadata_props.clear()
-    RemoveUnusedNodesPass()(model)
-    NameFixPass()(model)
-    path.with_suffix(".weights").unlink(missing_ok=True)
-    ir.save(model, path, external_data=path.with_suffix(".weights").name, size_threshold_bytes=1024)
-    path.with_suffix(".weights").touch()
 
 
 def module_path(node: ir.Node) -> str:

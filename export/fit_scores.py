@@ -1,172 +1,138 @@
-"""Fit the score calibration on the images that a head kept back: `python export/fit_scores.py DATA --out FILE`.
+"""Fit a bundle's score weights to labelled images: `python export/fit_scores.py DATA --out FILE`.
 
-A score is a logistic function of CLIP's probability and the source's own cues. The weights are fitted to how
-well boxes match the labels. Each bias is then moved until the default threshold seldom fires on an absent class.
+The presets' own stages gather the evidence and apply the weights, so what is fitted is what runs.
 """
 
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
+import msgspec
 import numpy as np
 import typer
-from sklearn.linear_model import LogisticRegression
 from tqdm import tqdm
 
-from box_kernels import nms
 from export.models.rpn import read_record
 from export.options import HEAD
-from runtime import Engine
+from export.score_weights import read_score_weights
+from export.scoring.probes import fit_people, typical_region
+from export.scoring.regression import Aims, Sample, fit_stage
+from runtime import Engine, Vocabulary
+from runtime.bundle import Bundle, ScoreWeights
 from runtime.datasets.coco import CocoSet, LabelledImage
-from runtime.datasets.evaluation import match
 from runtime.media.images import read_image
-from runtime.pipeline.frame import Candidates, Frame
-from runtime.pipeline.scoring import THRESHOLD, fitted, logit, sigmoid
-from runtime.pipeline.stages.consolidate import Consolidate, give_way
-from runtime.pipeline.stages.regions import Evidence, Regions, embed
-from runtime.pipeline.stages.relabel import Relabel
-from runtime.vocabulary.class_files import read_lines
+from runtime.pipeline.candidates import Candidates
+from runtime.pipeline.frame import Frame
+from runtime.pipeline.stage import ScoredStage
+from runtime.pipeline.stages import Join, Regions
 
-_SOURCES = ("rpn", "detector")
-_OVERLAPS = (0.5, 0.6, 0.7, 0.8)
-# The shares of absent classes that pass the threshold. The promise is 2% on other images; trained classes are
-# found well with less, which spares their users many duplicates.
-_FIRING_KNOWN, _FIRING_OPEN = 0.011, 0.015
-_CROPPED_IMAGES = 150
-
-
-def _scores(features: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return sigmoid(features[:, : len(weights) - 1] @ weights[:-1] + weights[-1])
+# The promises on other images are 2% of absent classes, and a precision of 0.6 for `fast` and 0.65 for the others.
+AIMS = {
+    "trained": Aims(precision=0.67, firing=0.015),
+    "untrained": Aims(precision=0.5, firing=0.015),
+    "trained alone": Aims(precision=0.75),
+    "untrained alone": Aims(precision=0.6),
+}
+_FAST_AIMS = AIMS | {"trained": Aims(precision=0.61, firing=0.015)}
 
 
-def _rightness(image: LabelledImage, boxes: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """For boxes in order of score, the share of the IoU thresholds at which each is a true positive."""
-    return np.mean([match(image, boxes, rows, iou) >= 0 for iou in _OVERLAPS], 0)
+class FittingSet(NamedTuple):
+    labelled: CocoSet
+    partial: bool = False  # a class that has no box in an image may still be there
 
 
-def _fit(samples: Sequence[tuple[np.ndarray, ...]], class_weights: np.ndarray) -> np.ndarray:
-    """Logistic regression on each image's features, rightness and rows. Returns the weights, then the bias."""
-    features, right, rows = map(np.concatenate, zip(*samples, strict=True))
-    outcomes, weights = np.repeat([1, 0], len(right)), np.concatenate([right * class_weights[rows], 1 - right])
-    model = LogisticRegression(max_iter=300).fit(np.tile(features, (2, 1)), outcomes, weights)
-    return np.append(model.coef_, model.intercept_)
+def frames(engine: Engine, images: Sequence[LabelledImage], vocabulary: Vocabulary) -> Iterator[Frame]:
+    for image in tqdm(images, leave=False, disable=None):
+        with engine.frame(read_image(image.path), vocabulary) as frame:
+            yield frame
 
 
-def _fit_source(images: list[LabelledImage], seen: list[Evidence], count: int, class_weights: np.ndarray) -> np.ndarray:
-    """Weights of the first `count` features, fitted twice on what NMS leaves under the weights so far."""
-    weights = np.append(np.full(count, 0.5), 0)
-    for _ in range(2):
-        samples = []
-        for image, each in zip(images, seen, strict=True):
-            kept = nms(each.boxes, _scores(each.features, weights), Consolidate.iou, each.rows)[:300]
-            right = _rightness(image, each.boxes[kept], each.rows[kept])
-            samples.append((each.features[kept, :count], right, each.rows[kept]))
-        weights = _fit(samples, class_weights)
-    return weights
+def fit_preset(engine: Engine, sets: Sequence[FittingSet]) -> dict[str, ScoreWeights]:
+    """Run the preset one stage at a time over all images, and fit each scored stage before the next one reads it."""
+    stages = engine.preset.stages
+    fitted: dict[str, ScoreWeights] = {}
+    fits = [isinstance(each, ScoredStage) and not (isinstance(each, Regions) and each.besides) for each in stages]
+    judge = next((each.judge for each in stages if isinstance(each, Join)), "rpn")
+    vocabularies = [engine.vocabulary(each.labelled.classes) for each in sets]
+    written: list[dict[str, Candidates]] = [{} for each in sets for _ in each.labelled.images]
+    for stage, fit in list(zip(stages, fits, strict=True))[: len(fits) - fits[::-1].index(True)]:
+        samples, results = [], iter(written)
+        for group, ((labelled, partial), vocabulary) in enumerate(zip(sets, vocabularies, strict=True)):
+            for image, frame in zip(labelled.images, frames(engine, labelled.images, vocabulary), strict=True):
+                own = next(results)
+                inputs = [own[name] for name in stage.reads]
+                if fit and isinstance(stage, ScoredStage):
+                    trained = frame.models.trained(vocabulary, judge).mask
+                    samples.append(
+                        Sample(_by_row(image, vocabulary), stage.evidence(frame, *inputs), group, trained, partial)
+                    )
+                else:
+                    own[stage.writes] = stage(frame, *inputs)
+        if fit and isinstance(stage, ScoredStage):
+            weights = fit_stage(stage.formulas, samples, _FAST_AIMS if engine.preset.name == "fast" else AIMS)
+            fitted |= {name: _record(engine.bundle, stage.formulas[name].parts, each) for name, each in weights.items()}
+            weights = {name: engine.bundle.score_weights(name).named for name in stage.formulas} | weights
+            for own, sample in zip(written, samples, strict=True):
+                own[stage.writes] = sample.evidence.scored(weights)
+    return fitted
 
 
-def _shift(
-    images: list[LabelledImage], found: Sequence[Candidates], classes: int, firing: float = _FIRING_OPEN
-) -> float:
-    """What to add to every logit so that the threshold lets `firing` of the absent classes through."""
-    best = np.zeros((len(images), classes))
-    for row, image, each in zip(best, images, found, strict=True):
-        np.maximum.at(row, each.rows, each.scores)
-        row[image.class_ids] = np.nan
-    return float(logit(np.array(THRESHOLD)) - logit(np.array(np.nanquantile(best, 1 - firing))))
+def _by_row(image: LabelledImage, vocabulary: Vocabulary) -> LabelledImage:
+    """The image with the vocabulary's rows for class ids, and without the boxes of a class that repeats another."""
+    kept = np.isin(image.class_ids, vocabulary.ids)
+    rows = np.searchsorted(vocabulary.ids, image.class_ids[kept])
+    return replace(image, boxes=image.boxes[kept], class_ids=rows, crowd=image.crowd[kept])
 
 
-def _candidates(*scored: tuple[Evidence, np.ndarray]) -> Candidates:
-    """One source's candidates, or two sources' as `balanced` joins them, with every class taken as untrained."""
-    found = Candidates.none()
-    for each, weights in scored:
-        found = found.with_source(each.boxes, _scores(each.features, weights), each.rows, each.known & False)
-    return give_way(found.best(2000))
+def _record(bundle: Bundle, parts: Sequence[str], named: dict[str, float], vector: Sequence = ()) -> ScoreWeights:
+    digests = {name: bundle.part(name).weights for name in parts}
+    return ScoreWeights(digests, named, np.round(np.array(vector, float), 4).tolist())
 
 
-def _fit_crops(
-    images: list[LabelledImage], frames: Iterator[Frame], found: list[Candidates], class_weights: np.ndarray
-) -> np.ndarray:
-    samples, rescored = [], []
-    for image, frame, each in zip(images, frames, found, strict=False):
-        each = Consolidate()(frame, each).best()
-        chosen, features = Relabel().evidence(frame, each)
-        samples.append((features, _rightness(image, each.boxes, each.rows)[chosen], each.rows[chosen]))
-        rescored.append(each.take(chosen))
-    weights = _fit(samples, class_weights)
-    rescored = [each._replace(scores=_scores(own[0], weights)) for each, own in zip(rescored, samples, strict=True)]
-    weights[-1] += _shift(images, rescored, len(class_weights))
-    return weights
-
-
-def _rounded(values: np.ndarray) -> list[float]:
-    return values.astype(float).round(4).tolist()
-
-
-def fit_people(engine: Engine) -> list[float]:
-    """Logistic weights that tell a description of a person from the background's other words, then the bias."""
-    lexicon, phrases = engine._models.lexicon, read_lines(Path(__file__).with_name("people.txt"))
-    people = engine.vocabulary([phrase for line in phrases for phrase in line]).words
-    others = lexicon.embeddings[[group[0] != "person" for group in lexicon.background.groups]]
-    model = LogisticRegression(C=10, class_weight="balanced")
-    model.fit(lexicon.meanings(np.concatenate([people, others])), np.repeat([1, 0], [len(people), len(others)]))
-    return _rounded(np.append(model.coef_, model.intercept_))
-
-
-def fit(images: list[LabelledImage], frames: Callable[[], Iterator[Frame]], classes: int) -> dict[str, Any]:
-    seen: dict[str, list[Evidence]] = {source: [] for source in _SOURCES}
-    regions = []
-    for image, frame in zip(images, frames(), strict=True):
-        for source in _SOURCES:
-            seen[source].append(Regions(source, labels=classes).evidence(frame))
-        regions += list(embed(frame, image.boxes))
-    # Common classes count less, or the fit would be about people.
-    counts = np.bincount(np.concatenate([image.class_ids for image in images]), minlength=classes)
-    class_weights = np.minimum(np.median(counts) / np.maximum(counts, 1), 1)
-    known, opened = {}, {}
-    for source, own in seen.items():
-        count = own[0].features.shape[1]
-        known[source] = _fit_source(images, own, count, class_weights)
-        known[source][-1] += _shift(
-            images, [_candidates((each, known[source])) for each in own], classes, _FIRING_KNOWN
-        )
-        opened[source] = _fit_source(images, own, count - 1, class_weights)
-
-    def joined() -> list[Candidates]:
-        return [_candidates(*zip(pair, opened.values(), strict=True)) for pair in zip(*seen.values(), strict=True)]
-
-    for _ in range(3):  # one shift for both sources, so that they stay comparable
-        shift = _shift(images, joined(), classes)
-        for weights in opened.values():
-            weights[-1] += shift
-    crops = _fit_crops(images[:_CROPPED_IMAGES], frames(), joined(), class_weights)
-    sources = {
-        name: {"known": _rounded(known[name]), "open": _rounded(np.insert(opened[name], -1, 0))} for name in seen
+def fit_probes(engine: Engine, labelled: CocoSet) -> dict[str, ScoreWeights]:
+    vocabulary = engine.vocabulary(labelled.classes)
+    with engine.frame(read_image(labelled.images[0].path), vocabulary) as frame:
+        bias, people = fit_people(frame.models, frame.lane)
+    typical = typical_region(zip(labelled.images, frames(engine, labelled.images, vocabulary), strict=True))
+    return {
+        "clip.people": _record(engine.bundle, ["text"], {"bias": round(bias, 4)}, people.tolist()),
+        "clip.typical_region": _record(engine.bundle, ["text"], {}, typical.tolist()),
     }
-    return {"sources": sources, "crops": _rounded(crops), "mean_region": _rounded(np.mean(regions, 0))}
 
 
 def main(
-    data: Annotated[Path, typer.Argument(help="The COCO-format folder that the head was trained on.")],
-    out: Annotated[Path, typer.Option(help="The JSON file to write: runtime/data/calibration.json.")],
-    bundle: Annotated[Path | None, typer.Option(help="An `accurate` bundle with that head.")] = None,
-    head: Path = HEAD,
+    data: Annotated[
+        Path, typer.Argument(help="A COCO-format folder. Images that the head was trained on are left out.")
+    ],
+    out: Annotated[Path, typer.Option(help="The JSON file to write, or to update. Build with: --scores FILE.")],
+    more: Annotated[list[Path] | None, typer.Option(help="A further folder or label file. Repeatable.")] = None,
+    partial: Annotated[
+        list[Path] | None, typer.Option(help="The same, where a class without a box may be there.")
+    ] = None,
+    preset: Annotated[list[str] | None, typer.Option(help="Repeatable. Default: fast, balanced and accurate.")] = None,
+    images: Annotated[int, typer.Option(min=1, help="The most images to take from each set.")] = 300,
+    bundle: Annotated[Path | None, typer.Option(help="The bundle whose models are to be scored.")] = None,
+    head: Annotated[Path, typer.Option(help="The bundle's head.")] = HEAD,
 ) -> None:
-    dataset, held_out = CocoSet.read(data), set(read_record(head)["held_out"])
-    images = [image for image in dataset.images if image.path.stem in held_out and len(image.boxes)]
-    if not images:
-        raise typer.BadParameter("the head kept back none of these images. Train it with --holdout.")
-    with Engine(bundle, "accurate") as engine:
-        fitted()["people"] = fit_people(engine)  # first, because the stages read it
-        vocabulary = engine.vocabulary(dataset.classes)
-
-        def frames() -> Iterator[Frame]:
-            for image in tqdm(images, disable=None):
-                with engine._backend.lane() as lane:
-                    yield Frame(read_image(image.path), vocabulary, engine._models, lane)
-
-        out.write_text(json.dumps(fitted() | fit(images, frames, len(vocabulary))) + "\n")
+    whole, trained_on = CocoSet.read(data), set(read_record(head)["trained_on"])
+    sets = [FittingSet(replace(whole, images=[each for each in whole.images if each.path.stem not in trained_on]))]
+    if not sets[0].labelled.images:
+        raise typer.BadParameter("the head was trained on all of these images. Train it with --holdout.")
+    for path in (more or []) + (partial or []):
+        labelled = CocoSet.read(path) if path.is_dir() else CocoSet.read(path.parent, path.name)
+        sets.append(FittingSet(labelled, path in (partial or [])))
+    sets = [each._replace(labelled=replace(each.labelled, images=each.labelled.images[:images])) for each in sets]
+    fitted, served = read_score_weights(out) if out.exists() else {}, Bundle.open(bundle).manifest.presets
+    for name in preset or [each for each in ("fast", "balanced", "accurate") if each in served]:
+        with Engine(bundle, name) as engine:
+            if isinstance(engine.preset.stages[0], Regions):
+                fitted |= fit_probes(engine, sets[0].labelled)
+            fitted |= fit_preset(engine, sets)
+        lines = [
+            b"%b: %b" % (msgspec.json.encode(key), msgspec.json.encode(each)) for key, each in sorted(fitted.items())
+        ]
+        out.write_bytes(b"{\n%b\n}\n" % b",\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -1,27 +1,35 @@
 """Builds one graph: export, lower the precision, make the engine, and check it against PyTorch."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx_ir as ir
+from msgspec.structs import replace
 
 from export.calibrate import Calibration
-from export.convert import save, to_onnx
+from export.convert import to_onnx
 from export.engines import build_engine
 from export.half import to_half
 from export.spec import GraphSpec, sample_photos
+from export.storage import Stored, compact, save
 from runtime.backends import BACKENDS, open_backend
 from runtime.backends.contract import Backend
 from runtime.backends.trt import TENSORRT_TARGETS
-from runtime.bundle import Bundle, Graph, Part, Port, checksum
+from runtime.bundle import Bundle, Graph, Manifest, Part, Port, checksum
 from runtime.bundle.probe import Arrays, save_probe
 from runtime.errors import BackendError, BundleError
 
 log = logging.getLogger("ovdet")
 
 # For each precision: the probe error that a build accepts, and the least that a later load is allowed.
-_LIMITS = {"fp32": (0.005, 0.005), "fp16": (0.05, 0.03), "bf16": (0.2, 0.06), "int8": (0.4, 0.08)}
+_LIMITS = {
+    "fp32": (0.005, 0.005),
+    "compact": (0.05, 0.03),
+    "fp16": (0.05, 0.03),
+    "bf16": (0.2, 0.06),
+    "int8": (0.4, 0.08),
+}
 
 
 def describe(spec: GraphSpec, folder: Path, precision: str) -> Graph:
@@ -44,6 +52,7 @@ class GraphBuilder:
     part: Part  # without its graphs yet
     precision: str  # the user's choice, or "auto"
     calibration: Calibration
+    stored: Stored = field(default_factory=dict)  # the weights of the graphs that are finished
 
     @property
     def target(self) -> str:
@@ -62,18 +71,22 @@ class GraphBuilder:
             if problem:
                 log.warning("  %s; trying %s", problem, precision)
             model = exported.clone()
-            if precision == "int8" and not self.calibration.quantize(model, spec, signed=self.target != "cpu"):
+            kinds = precision.split("+")
+            if "int8" in kinds and not self.calibration.quantize(model, spec, signed=self.target != "cpu"):
                 problem = "no INT8 ranges fit these weights (--calibration DIR measures them)"
                 continue
             try:
-                error, output = self._write_and_probe(spec.name, model, replace(described, precision=precision))
+                stored = self._write(spec, model, kinds)
+                graph = replace(described, precision=precision, weights=tuple(sorted({n for n, _ in stored.values()})))
+                error, output = self._probe(spec.name, graph)
             except BackendError as failure:
                 problem = f"{precision} failed: {failure}"
                 continue
-            accepted, least = _LIMITS[precision]
+            accepted, least = max(_LIMITS[kind] for kind in kinds)
             if error <= min(accepted, spec.drift):
                 log.info("  %s: %s, error %.2g against PyTorch", spec.name, precision, error)
-                return replace(described, precision=precision, tolerance=max(1.5 * error, least))
+                self.stored.update(stored)
+                return replace(graph, tolerance=max(1.5 * error, least))
             problem = f"{precision} is off by {error:.3g} in {output!r}"
         raise BundleError(f"The graph {spec.name!r} does not match PyTorch: {problem}. The old bundle is unchanged.")
 
@@ -81,19 +94,25 @@ class GraphBuilder:
         if self.precision == "fp32":
             return ["fp32"]
         if self.target == "cpu":
-            return list(dict.fromkeys([spec.cpu, spec.cpu_float, "fp32"]))
-        integers = ["int8"] * (self.precision == spec.cpu == "int8")
+            return [*spec.cpu, "fp32"]
+        integers = ["int8"] * (self.precision == "int8" and any("int8" in each for each in spec.cpu))
         return list(dict.fromkeys([*integers, spec.gpu, "fp32"]))
 
-    def _write_and_probe(self, name: str, model: ir.Model, graph: Graph) -> tuple[float, str]:
-        if graph.precision == "fp16" or (graph.precision == "int8" and self.target != "cpu"):
+    def _write(self, spec: GraphSpec, model: ir.Model, kinds: list[str]) -> Stored:
+        on_gpu = self.target != "cpu"
+        if on_gpu and kinds != ["fp32"]:
             to_half(model)
-        save(model, self.folder / f"{name}.onnx")
+        if kinds != ["fp32"] and any("compact" in each for each in spec.cpu):
+            compact(model, byte_tables=not on_gpu)
+        stored = save(model, self.folder / f"{spec.name}.onnx", self.stored)
         if self.target in TENSORRT_TARGETS:
-            build_engine(self.folder / f"{name}.onnx", self.target)
-        checksums = {file.name: checksum(file) for file in self.folder.glob(f"{name}.*")}
-        part = replace(self.part, graphs={name: graph}, checksums=checksums)
-        backend = self._checker(Bundle(self.bundle.folder, self.target, {name: part}))
+            build_engine(self.folder / f"{spec.name}.onnx", self.target)
+        return stored
+
+    def _probe(self, name: str, graph: Graph) -> tuple[float, str]:
+        files = {*self.folder.glob(f"{name}.*"), *(self.folder / each for each in graph.weights)}
+        part = replace(self.part, graphs={name: graph}, checksums={file.name: checksum(file) for file in files})
+        backend = self._checker(Bundle(self.bundle.folder, Manifest(self.target, {name: part})))
         try:
             with backend.lane() as lane:
                 return backend.probe(name, lane)

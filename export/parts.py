@@ -1,4 +1,4 @@
-"""Which parts a build needs, what each is made from, and how to make it. No model is loaded until it is needed."""
+"""The table of parts: what each is made from, and how to make it. No model is loaded until it is needed."""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,76 +7,116 @@ from typing import NamedTuple
 
 import numpy as np
 
-from export.checkpoints import fetch
+from export.background import BACKGROUND
+from export.checkpoints import fetch, model_type
 from export.models.backbone import load_clip
-from export.models.clip_parts import rpn_part, text_part
+from export.models.clip_parts import clip_part, rpn_part, text_part
 from export.models.crops import crops_part
 from export.models.detr import detr_part
 from export.models.grounding import grounding_part
+from export.models.owl import OWL_TYPES, owl_part
 from export.models.rcnn import RCNN_NAMES, published_weights, rcnn_part
 from export.models.sam import sam_part
-from export.options import BuildOptions
+from export.options import OWL, SIZE, BuildOptions
 from export.spec import PartSpec
-from runtime.bundle import Bundle
+from runtime.bundle import Bundle, checksum
 from runtime.errors import InputError
-from runtime.pipeline.presets import PRESETS
 from runtime.vocabulary.class_files import read_lines
 
 
 class Source(NamedTuple):
     checkpoint: str  # as the user named it
     files: list[Path]  # the checkpoint's folder or file, then any other weights
-    settings: object  # whatever else changes the part
-    make: Callable[[Bundle], PartSpec]  # takes the parts that were built before it
+    exporter: Callable[..., PartSpec]
+    arguments: Callable[[Bundle], tuple]  # for the exporter, given the parts that were built before this one
+    settings: object = None  # whatever else changes the part
 
 
-def wanted_parts(options: BuildOptions) -> list[str]:
-    """In build order."""
-    names = [*PRESETS[options.preset].parts]
-    names += ["sam"] * options.masks + ["open_detector"] * bool(options.open_detector)
-    return list(dict.fromkeys(names))
+class Row(NamedTuple):
+    options: tuple[str, ...]  # the build options that shape the part
+    source: Callable[[BuildOptions, set[str]], Source]  # takes the graphs that presets name; may download
 
 
 _clip = cache(load_clip)
 
 
-def part_source(name: str, options: BuildOptions) -> Source:
-    """Downloads the part's checkpoint if it is not yet on this machine."""
-    size = options.size
-    if name in ("text", "rpn"):
-        clip = fetch(options.clip)
-        if name == "text":
-            return Source(options.clip, [clip], None, lambda _: text_part(_clip(str(clip)), clip))
+def wants_grounding(options: BuildOptions) -> bool:
+    """Whether --open-detector names a Grounding DINO, which is built beside the default OWL."""
+    if options.open_detector == OWL:
+        return False
+    kind = model_type(fetch(options.open_detector))
+    if kind not in (*OWL_TYPES, "grounding-dino"):
+        raise InputError(f"--open-detector needs OWL-ViT, OWLv2 or Grounding DINO, and this checkpoint is {kind!r}.")
+    return kind not in OWL_TYPES
 
-        def make(built: Bundle) -> PartSpec:
-            background = np.load(built.file(built.part("text"), "background.npy"))
-            return rpn_part(_clip(str(clip)), options.head, size, background)
 
-        return Source(options.clip, [clip, options.head], size, make)
-    if name == "detector" and options.detector.partition("=")[0] in RCNN_NAMES:
-        return _rcnn_source(options)
-    if name == "open_detector":
-        folder = fetch(options.open_detector)
-        return Source(options.open_detector, [folder], size, lambda _: grounding_part(folder, size))
-    if name == "detector":
+def _owl(options: BuildOptions, graphs: set[str]) -> Source:
+    checkpoint = OWL if wants_grounding(options) else options.open_detector
+    settings = sorted(each for each in graphs if each.startswith("owl_")), options.size / SIZE
+    folder = fetch(checkpoint)
+    return Source(checkpoint, [folder], owl_part, lambda _: (folder, *settings), (settings, checksum(BACKGROUND)))
+
+
+def _text(options: BuildOptions, _: set[str]) -> Source:
+    clip = fetch(options.clip)
+    return Source(options.clip, [clip], text_part, lambda _: (_clip(str(clip)), clip), checksum(BACKGROUND))
+
+
+def _background(built: Bundle) -> np.ndarray:
+    return np.load(built.file(built.part("text"), "background.npy")).astype(np.float32)
+
+
+def _regions(options: BuildOptions, _: set[str]) -> Source:
+    clip = fetch(options.clip)
+    return Source(
+        options.clip, [clip], clip_part, lambda built: (_clip(str(clip)), _background(built)), checksum(BACKGROUND)
+    )
+
+
+def _rpn(options: BuildOptions, _: set[str]) -> Source:
+    if not options.head.is_file():
+        raise InputError(f"There is no head at {options.head}.")
+    clip = fetch(options.clip)
+
+    def arguments(built: Bundle) -> tuple:
+        return _clip(str(clip)), options.head, options.size, _background(built)
+
+    return Source(options.clip, [clip, options.head], rpn_part, arguments, (options.size, checksum(BACKGROUND)))
+
+
+def _detector(options: BuildOptions, _: set[str]) -> Source:
+    name, _equals, given = options.detector.partition("=")
+    if name not in RCNN_NAMES:
         if options.detector_classes:
             raise InputError(f"--detector-classes is for an R-CNN: one of {', '.join(RCNN_NAMES)}.")
-        folder = fetch(options.detector)
-        return Source(options.detector, [folder], size, lambda _: detr_part(folder, size))
-    if name == "sam":
-        folder = fetch(options.sam)
-        return Source(options.sam, [folder], options.sam_size, lambda _: sam_part(folder, options.sam_size))
-    folder = fetch(options.labeller)
-    return Source(options.labeller, [folder], None, lambda _: crops_part(folder))
-
-
-def _rcnn_source(options: BuildOptions) -> Source:
-    name, _, given = options.detector.partition("=")
+        return _checkpoint(options.detector, detr_part, options.size)
     file = Path(given).expanduser() if given else None
     if options.detector_classes and not file:
         raise InputError(f"--detector-classes names the classes of your own weights: --detector {name}=FILE.")
     if file and not file.is_file():
         raise InputError(f"There are no weights at {file}.")
-    classes = options.detector_classes and [cells[0] for cells in read_lines(options.detector_classes)]
-    settings = name, file, classes or None, options.size
-    return Source(name, [file or published_weights(name)], (name, settings[2:]), lambda _: rcnn_part(*settings))
+    classes = [cells[0] for cells in read_lines(options.detector_classes)] if options.detector_classes else None
+    settings = classes, options.size
+    return Source(
+        name, [file or published_weights(name)], rcnn_part, lambda _: (name, file, *settings), (name, settings)
+    )
+
+
+def _checkpoint(checkpoint: str, exporter: Callable[..., PartSpec], *settings: object) -> Source:
+    """The source of an exporter that takes a checkpoint's folder and then `settings`."""
+    folder = fetch(checkpoint)
+    return Source(checkpoint, [folder], exporter, lambda _: (folder, *settings), settings)
+
+
+PARTS = {  # in build order
+    "owl": Row(("open_detector", "size", "calibration"), _owl),
+    "text": Row(("clip",), _text),
+    "clip": Row(("clip", "calibration"), _regions),
+    "rpn": Row(("clip", "head", "size", "calibration"), _rpn),
+    "detector": Row(("detector", "detector_classes", "size", "calibration"), _detector),
+    "crops": Row(("labeller", "calibration"), lambda own, _: _checkpoint(own.labeller, crops_part)),
+    "sam": Row(("sam", "sam_size"), lambda own, _: _checkpoint(own.sam, sam_part, own.sam_size)),
+    "grounding": Row(
+        ("open_detector", "size"), lambda own, _: _checkpoint(own.open_detector, grounding_part, own.size)
+    ),
+}

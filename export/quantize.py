@@ -24,6 +24,10 @@ class Layout(NamedTuple):
     names: dict[ir.Value, str]  # the tensors that become INT8, named after the module beside them
     integer: set[ir.Node]  # the nodes that read those tensors as INT8
 
+    @property
+    def products(self) -> list[ir.Node]:
+        return [node for node in self.layers if node.op_type != "Conv"]
+
 
 def lay_out(model: ir.Model, unquantized: str) -> Layout:
     """Choose the layers, and the tensors that keep each run of convolutions in integers throughout."""
@@ -65,14 +69,16 @@ def output_axis(layer: ir.Node) -> int:
     return 0 if layer.op_type == "Conv" or layer.attributes.get_int("transB") else 1
 
 
-def smooth(model: ir.Model, peaks: dict[ir.Value, np.ndarray], layers: list[ir.Node]) -> None:
+def smooth(model: ir.Model, layout: Layout, peaks: dict[str, np.ndarray]) -> None:
     """Shrink the large channels of matrix products' inputs and grow their weights to match (SmoothQuant).
 
     A transformer's few huge channels would otherwise leave the rest a handful of integer steps.
     """
-    for value, peak in peaks.items():
+    for value, name in layout.names.items():
+        if (peak := peaks.get(name)) is None:
+            continue
         scale = np.maximum(peak, np.median(peak) + 1e-6) ** _SMOOTHING  # a quiet channel may be loud on other photos
-        readers = [node for node in layers if node.inputs[0] is value]
+        readers = [node for node in layout.products if node.inputs[0] is value]
         shrunk = insert_before(readers[0], "Mul", [value, initializer(model.graph, 1 / scale)])
         shrunk.dtype, shrunk.shape = ir.DataType.FLOAT, value.shape
         for node in readers:
@@ -87,9 +93,7 @@ def _cpu_weight_limit() -> int:
     return 63 if "sse2" in features and not features & {"avx512vnni", "avxvnni"} else 127
 
 
-def to_int8(
-    model: ir.Model, layout: Layout, ranges: Ranges, moments: dict[ir.Node, np.ndarray], *, signed: bool
-) -> None:
+def to_int8(model: ir.Model, layout: Layout, ranges: Ranges, moments: list[np.ndarray | None], *, signed: bool) -> None:
     """Convert in place. TensorRT needs `signed`, symmetric activations; CPUs are faster without."""
     graph = model.graph
     for value, name in layout.names.items():
@@ -109,13 +113,13 @@ def to_int8(
             node.replace_input_with(index, restored)
 
     limit = 127 if signed else _cpu_weight_limit()
-    for node in layout.layers:
+    for node, own_moments in zip(layout.layers, moments, strict=True):
         weights = constant(node.inputs[1])
         assert weights is not None
         axis = output_axis(node)
         rows = np.moveaxis(weights, axis, 0).reshape(weights.shape[axis], -1)
         steps = np.maximum(np.abs(rows).max(1), 1e-4) / limit
-        rounded = round_weights(rows / steps[:, None], moments.get(node), limit)
+        rounded = round_weights(rows / steps[:, None], own_moments, limit)
         arrays = [
             np.ascontiguousarray(rounded.T if axis else rounded.reshape(weights.shape)),
             steps,

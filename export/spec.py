@@ -1,8 +1,7 @@
-"""What a model hands to the build: modules to export, and facts for the manifest."""
+"""What a model hands to the build: modules to export, and settings for the manifest."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from skimage import data
 from torch import Tensor, nn
 
 from runtime.bundle.probe import Arrays
+from runtime.bundle.settings import Settings
 from runtime.media.images import Picture
 
 # What a source of boxes returns: `boxes` (REGIONS, 4) from 0 to 1, one or more `objectness` cues
@@ -26,18 +26,13 @@ class GraphSpec:
     module: nn.Module
     feed: Callable[[Image.Image], dict[str, Tensor]]  # real inputs from a photo, to check and calibrate with
     outputs: tuple[str, ...]
-    cpu: str = "fp32"  # the default precision on a CPU
+    cpu: tuple[str, ...] = ()  # the precisions to try on a CPU before fp32, fastest first
+    family: str = ""  # the name under which graphs of one network share their INT8 ranges and weights
     gpu: str = "fp16"
     ranked: tuple[tuple[str, ...], ...] = ()  # as in runtime.bundle.manifest.Graph
     unquantized: str = "(?!)"  # INT8 leaves out the modules whose path matches this pattern
     smoothed: bool = False  # INT8 first evens out each matrix product's input channels, as a ViT needs
-    cpu_float: str = "fp32"  # the precision on a CPU when INT8 has no ranges or misses the probe
     drift: float = 1.0  # the most probe error to accept, where a precision's own limit is too loose
-
-    @property
-    def family(self) -> str:
-        """The name that a graph's landscape and portrait forms share."""
-        return self.name.removesuffix("_landscape").removesuffix("_portrait")
 
     @torch.no_grad()
     def answer(self, inputs: dict[str, Tensor]) -> Arrays:
@@ -50,7 +45,7 @@ class GraphSpec:
 @dataclass(frozen=True)
 class PartSpec:
     graphs: list[GraphSpec]
-    info: dict[str, Any]
+    settings: Settings
     files: dict[str, bytes] = field(default_factory=dict)
 
 

@@ -4,27 +4,30 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
-from PIL import Image
+from cachetools import LRUCache
 
 from runtime.backends import open_backend
 from runtime.backends.contract import Backend
 from runtime.bundle import Bundle, digest
+from runtime.bundle.leases import lease
 from runtime.errors import InputError, PromptError
 from runtime.media.images import ImageLike, Picture, read_image
-from runtime.media.streaming import overlapped
-from runtime.pipeline.frame import Candidates, Frame, Models
+from runtime.media.streaming import overlapped, owned_frames
+from runtime.pipeline.encoding import built_in_vocabulary, encode_classes, prepare
+from runtime.pipeline.frame import Frame
+from runtime.pipeline.models import Models
 from runtime.pipeline.presets import Preset, choose_preset
 from runtime.pipeline.stages.segment import refined_boxes
 from runtime.pipeline.tiling import search_tiles, segment_tiles, tile_windows
+from runtime.pipeline.warm_up import warm_up
 from runtime.results.detections import Detections
 from runtime.results.masks import Masks
-from runtime.vocabulary.encoding import built_in_vocabulary, encode_classes
 from runtime.vocabulary.prompts import Prompts, clean, parse_prompts
 from runtime.vocabulary.vocabulary import Vocabulary
 
@@ -53,15 +56,17 @@ class Engine:
         self.bundle = Bundle.open(bundle)
         self.preset = choose_preset(self.bundle, preset)
         self._models = Models(self.bundle)
-        self._backend = open_backend(self.bundle, backend, device, threads)
-        self._close = weakref.finalize(self, self._backend.close)
-        self._recent: dict[object, Vocabulary] = {}
+        with ExitStack() as owned:
+            owned.enter_context(lease(self.bundle.folder / part.folder for part in self.bundle.parts.values()))
+            self._backend = open_backend(self.bundle, backend, device, threads)
+            owned.callback(self._backend.close)
+            self._close = weakref.finalize(self, owned.pop_all().close)
+        self._recent: LRUCache[object, Vocabulary] = LRUCache(_RECENT_VOCABULARIES)
         self._lock = threading.Lock()
-        # Large JPEGs are decoded at a reduced size, which must still fill the canvas.
-        self._detail = max(self.bundle.graph("rpn_landscape").inputs["pixels"].shape) * self.preset.detail
+        self._identity = digest(self.preset, [part.recipe for part in self.bundle.parts.values()])
         if self._backend.preload:
             try:
-                self._preload()
+                warm_up(self._models, self.preset, self._backend)
             except BaseException:
                 self.close()
                 raise
@@ -71,6 +76,11 @@ class Engine:
         """The name of the backend in use."""
         return self._backend.name
 
+    @property
+    def concurrency(self) -> int:
+        """How many calls in progress keep the backend busy: one for each lane, and one that decodes meanwhile."""
+        return self._backend.lanes + 1
+
     def vocabulary(self, prompts: Prompts | Vocabulary | None = None) -> Vocabulary:
         """Encode classes once, to pass to `detect` in place of the prompts.
 
@@ -78,28 +88,10 @@ class Engine:
         describe it. None gives the built-in vocabulary of common objects.
         """
         if prompts is None:
-            return self._built_in
-        if isinstance(prompts, Vocabulary):
-            if prompts.model != self.bundle.part("text").info["model"]:
-                raise PromptError("This vocabulary was made for another model. Make it again with this Engine.")
-            return prompts
-        key: object = None
-        if isinstance(prompts, list | tuple) and all(isinstance(each, str) for each in prompts):
-            key = tuple(prompts)  # the common case, found without cleaning every prompt again
-        if (recent := self._recent.get(key)) is not None:
-            return recent
-        classes = parse_prompts(prompts)
-        if key is None and not any(each.examples for each in classes):
-            key = tuple(classes)
-        if (recent := self._recent.get(key)) is not None:
-            return recent
-        if not self.preset.synonyms:
-            classes = [each._replace(phrases=each.phrases[:1]) for each in classes]
-        with self._backend.lane() as lane:
-            vocabulary = encode_classes(self._models, lane, classes, self.preset.templates)
-        if key is not None:
-            with self._lock:
-                self._recent = dict([*self._recent.items(), (key, vocabulary)][-_RECENT_VOCABULARIES:])
+            vocabulary = self._built_in
+        else:
+            vocabulary = prompts if isinstance(prompts, Vocabulary) else self._encoded(prompts)
+        vocabulary.derived(self._identity, lambda: prepare(self._models, self.preset, self._backend.lane, vocabulary))
         return vocabulary
 
     def detect(
@@ -125,13 +117,13 @@ class Engine:
             raise InputError(f"max_detections must be a whole number from 1, not {max_detections!r}.")
         if tile is not None and (not isinstance(tile, Integral) or tile < _SMALLEST_TILE):
             raise InputError(f"tile is a size in pixels, from {_SMALLEST_TILE}, not {tile!r}.")
-        if masks:
-            self.bundle.part("sam")
-        picture = read_image(image, bgr=bgr, at_least=None if tile else self._detail)
+        if masks and "sam" not in self.bundle.parts:
+            raise self.bundle.lacks("SAM, which masks need", "--masks")
+        picture = read_image(image, bgr=bgr, at_least=None if tile else self.preset.decode_size)
         windows = tile_windows(picture.size, tile) if tile else np.array([(0, 0, *picture.size)])
-        with self._backend.lane() as lane:
-            frame = Frame(picture, vocabulary, self._models, lane)
-            found = search_tiles(frame, windows, self._search) if len(windows) > 1 else self._search(frame)
+        with self.frame(picture, vocabulary) as frame:
+            search = self.preset.search
+            found = search_tiles(frame, windows, search) if len(windows) > 1 else search(frame)
             found = found.take(found.scores >= floors[found.rows]).best(max_detections)
             boxes, found_masks = found.boxes, None
             if masks:
@@ -141,28 +133,40 @@ class Engine:
         labels = [vocabulary.names[index] for index in class_ids.tolist()]
         return Detections(boxes, found.scores, class_ids, labels, picture.size, found_masks)
 
+    def detect_batch(
+        self, images: Iterable[ImageLike], prompts: Prompts | Vocabulary | None = None, **options: Any
+    ) -> list[Detections]:
+        """`detect` on each image, as a list. A GPU bundle that was built with `--batch` runs several in one launch."""
+        return list(self.stream(images, prompts, **options))
+
     def stream(
         self, frames: Iterable[ImageLike], prompts: Prompts | Vocabulary | None = None, **options: Any
     ) -> Iterator[Detections]:
         """`detect` on each frame, in order, with decoding and inference overlapped. Takes `detect`'s options."""
-        if isinstance(frames, str | bytes | os.PathLike):
-            raise InputError("stream takes an iterable of images. For one image, call detect.")
         vocabulary = self.vocabulary(prompts)
-        # A source may refill or close its frame as soon as it is asked for the next one.
-        owned = (each.copy() if isinstance(each, np.ndarray | Image.Image | bytearray) else each for each in frames)
-        return overlapped(lambda frame: self.detect(frame, vocabulary, **options), owned)
+        return overlapped(
+            lambda frame: self.detect(frame, vocabulary, **options), owned_frames(frames), self.concurrency
+        )
+
+    @contextmanager
+    def frame(self, picture: Picture, vocabulary: Vocabulary) -> Iterator[Frame]:
+        """Borrow a lane for a picture, to run single stages on it."""
+        with self._backend.lane() as lane:
+            yield Frame(picture, vocabulary, self._models, lane)
 
     def trained_classes(self, prompts: Prompts | Vocabulary) -> set[str]:
         """The prompts that name a class which one of the preset's box sources was trained on."""
         vocabulary = self.vocabulary(prompts)
-        sources = [self.bundle.part(name).info.get("classes", []) for name in self.preset.parts]
-        rows = self._models.lexicon.known(vocabulary, [name for each in sources for name in each]).rows
-        return {vocabulary.names[index] for index in vocabulary.ids[rows]}
+        masks = [self._models.trained(vocabulary, part).mask for part in self.preset.parts]
+        return {vocabulary.names[index] for index in vocabulary.ids[np.any(masks, 0)]}
 
     def fingerprint(self, vocabulary: Vocabulary) -> str:
         """A short name for the models, preset and classes, which changes whenever the answers might."""
         files = [part.checksums for part in self.bundle.parts.values()]
-        return digest(files, self.preset, vocabulary.names, vocabulary.phrases, vocabulary.looks.round(3).tolist())
+        examples = [each.round(3).tolist() for each in vocabulary.example_embeddings.values()]
+        return digest(
+            files, self.preset, self.bundle.manifest.score_weights, vocabulary.names, vocabulary.phrases, examples
+        )
 
     def close(self) -> None:
         """Wait for the calls in progress, then free all models and buffers."""
@@ -174,15 +178,28 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        raise InputError("An Engine cannot be pickled or copied. Make one in each process, and send a Vocabulary.")
+
     @cached_property
     def _built_in(self) -> Vocabulary:
         return built_in_vocabulary(self._models)
 
-    def _search(self, frame: Frame) -> Candidates:
-        found = Candidates.none()
-        for stage in self.preset.stages:
-            found = stage(frame, found)
-        return found
+    def _encoded(self, prompts: Prompts) -> Vocabulary:
+        """The prompts as a vocabulary, which is remembered unless it has examples."""
+        plain = isinstance(prompts, list | tuple) and all(isinstance(each, str) for each in prompts)
+        classes = None if plain else parse_prompts(prompts)  # a plain list is found without cleaning it again
+        key = tuple(classes or prompts)
+        remembered = plain or not any(each.examples for each in classes or ())
+        with self._lock:
+            vocabulary = self._recent.get(key) if remembered else None
+        if vocabulary is None:
+            with self._backend.lane() as lane:
+                vocabulary = encode_classes(self._models, self.preset, lane, classes or parse_prompts(prompts))
+            if remembered:
+                with self._lock:
+                    self._recent[key] = vocabulary
+        return vocabulary
 
     def _thresholds(self, vocabulary: Vocabulary, threshold: Threshold) -> np.ndarray:
         """The lowest score to keep for each of the vocabulary's rows."""
@@ -197,16 +214,6 @@ class Engine:
                 raise PromptError(f"There is a threshold for {name!r}, which is not one of the prompts.")
             floors[chosen] = _checked(value)
         return floors
-
-    def _preload(self) -> None:
-        """Run both canvases on every lane, so that buffers exist and faults show before the first call."""
-        words = self._built_in.words[:1]
-        vocabulary = Vocabulary(("",), np.arange(1), ((),), words, words[:0], self._built_in.model)
-        with ExitStack() as borrowed:
-            for _ in range(self._backend.lanes):
-                lane = borrowed.enter_context(self._backend.lane())
-                for shape in ((3, 4, 3), (4, 3, 3)):
-                    self._search(Frame(read_image(np.zeros(shape, np.uint8)), vocabulary, self._models, lane))
 
 
 def _checked(threshold: object) -> float:

@@ -1,6 +1,6 @@
-"""The two parts that come from CLIP RN50: `text`, and `rpn` with its backbone, head and region head."""
+"""The parts that come from CLIP RN50: `text`, `clip` for other models' boxes, and `rpn` with a head of its own."""
 
-import io
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,21 +11,28 @@ from PIL import Image
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn import functional
-from tqdm import tqdm
 
+from export.background import read_background
 from export.checkpoints import weights_digest
 from export.models.backbone import Backbone
 from export.models.layers import fold_batch_norms, to_unit
-from export.models.regions import CellProjection, Match, RegionHead
+from export.models.regions import LOGIT_SCALE, CellProjection, Match, RegionHead
 from export.models.rpn import RpnHead, read_record
+from export.models.text import HIDDEN, packed_text
 from export.spec import SOURCE_OUTPUTS, GraphSpec, PartSpec, canvases, feed_pixels, stretched
+from runtime.bundle.settings import ClipSettings, RegionSettings, SourceSettings, TextTower
 from runtime.bundle.shapes import CHUNK, REGIONS
-from runtime.vocabulary.background import read_background
-from runtime.vocabulary.text import TEMPLATES, average_templates, pack
+
+_CELLS = ("cells", "keys", "values")
+_STEM = r"resnet\.conv1$"  # CLIP's last block amplifies any error made here
+# CLIP was trained on 224 px, and tells kinds apart better on a small canvas than on the RPN's.
+_CLIP_SIZE = 352
+# The best of twelve, picked one at a time on held-out training images. A fourth added nothing.
+_TEMPLATES = ("this is a photo of a {}", "there is a {} in the scene.", "a close-up photo of a {}.")
 
 
 class PackedText(nn.Module):
-    """CLIP's text encoder over a tree of tokens, as `runtime.vocabulary.text.pack` lays it out -> (PACK, 1024)."""
+    """CLIP's text encoder over a tree of tokens, as `runtime.vocabulary.packing` lays it out -> (PACK, 1024)."""
 
     def __init__(self, clip: Any) -> None:
         super().__init__()
@@ -34,7 +41,7 @@ class PackedText(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, hidden: Tensor) -> Tensor:
         states = self.tokens(tokens) + functional.embedding(positions, self.positions)
-        return self.norm(self.transformer(states[None], attn_mask=hidden * -1e4)[0]) @ self.projection
+        return self.norm(self.transformer(states[None], attn_mask=hidden * HIDDEN)[0]) @ self.projection
 
 
 class ImageGraph(nn.Module):
@@ -56,74 +63,67 @@ class ImageGraph(nn.Module):
         return *source, to_unit(proposals[0], pixels), *self.cells(maps[2])
 
 
+class CellGraph(nn.Module):
+    """uint8 pixels (H, W, 3) -> the projected cells."""
+
+    def __init__(self, clip: Any) -> None:
+        super().__init__()
+        self.backbone, self.cells = Backbone(clip.visual), CellProjection(clip.visual.attnpool)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        return self.cells(self.backbone(pixels)[2])
+
+
 def text_part(clip: Any, folder: Path) -> PartSpec:
-    module = PackedText(clip).eval()
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tower = TextTower("text", weights_digest([folder]), _TEMPLATES, clip.context_length)
+    graph, _, files = packed_text(PackedText(clip).eval(), Tokenizer.from_file(str(folder / "tokenizer.json")), tower)
+    return PartSpec([graph], ClipSettings(tower, read_background(), LOGIT_SCALE), files)
 
-    def packs(phrases: list[str]) -> list[Any]:
-        sentences = [template.format(phrase) for template in TEMPLATES for phrase in phrases]
-        return list(pack([each.ids for each in tokenizer.encode_batch(sentences)]))
 
-    words = [group[0] for group in read_background().groups]
-    encoded = np.empty((len(TEMPLATES) * len(words), clip.text_projection.shape[1]), np.float32)
-    for each in tqdm(packs(words), "background words", leave=False, disable=None):
-        encoded[each.sentences] = module(*map(torch.from_numpy, each.inputs)).numpy()[each.ends]
-    background = io.BytesIO()
-    np.save(background, average_templates(encoded, len(TEMPLATES)))
-
-    def feed(_: Image.Image) -> dict[str, Tensor]:
-        tokens, positions, hidden = map(torch.from_numpy, packs(words[::20])[0].inputs)
-        return {"tokens": tokens, "positions": positions, "hidden": hidden}
-
-    return PartSpec(
-        [GraphSpec("text", module, feed, ("text_states",))],
-        {
-            "model": weights_digest([folder]),
-            "templates": TEMPLATES,
-            "limit": clip.context_length,
-            "background": read_background()._asdict(),
-        },
-        {"tokenizer.json": tokenizer.to_str().encode(), "background.npy": background.getvalue()},
+def clip_part(clip: Any, background: np.ndarray) -> PartSpec:
+    """`background` (B, 1024) holds the text part's embeddings of the background words."""
+    image = GraphSpec(
+        "clip", CellGraph(clip).eval(), partial(feed_pixels, (_CLIP_SIZE, _CLIP_SIZE)), _CELLS, unquantized=_STEM
     )
+    return PartSpec(_graphs(clip, image, "clip_", _CLIP_SIZE, background), RegionSettings())
 
 
 def rpn_part(clip: Any, head_file: Path, size: int, background: np.ndarray) -> PartSpec:
-    """`background` (B, 1024) holds the text part's embeddings of the background words."""
-    image = ImageGraph(clip, RpnHead.load(head_file)).eval()
-    outputs = (*SOURCE_OUTPUTS, "proposals", "cells", "keys", "values")
+    image = GraphSpec(
+        "rpn",
+        ImageGraph(clip, RpnHead.load(head_file)).eval(),
+        partial(feed_pixels, (size, size)),
+        (*SOURCE_OUTPUTS, "proposals", *_CELLS),
+        ranked=(SOURCE_OUTPUTS, ("proposals",)),
+        unquantized=rf"{_STEM}|head\.(dense|context|shape|locate|name)",
+    )
+    record = read_record(head_file)
+    seen = record["trained_on"] + record["held_out"]
+    settings = SourceSettings(record["classes"], ("proposal", "objectness", "fit"), seen=seen)
+    return PartSpec(_graphs(clip, image, "", size, background), settings)
+
+
+def _graphs(clip: Any, image: GraphSpec, prefix: str, size: int, background: np.ndarray) -> list[GraphSpec]:
+    """`image` on both canvases, each with its region head, and the match graph."""
     words = torch.from_numpy(background).T.contiguous()
+    corners = torch.rand(REGIONS, 2, 2, generator=torch.Generator().manual_seed(0))
+    any_boxes = {"boxes": corners.sort(1).values.flatten(1)}  # for a graph that proposes none
 
     def cells(canvas: tuple[int, int], photo: Image.Image) -> dict[str, Tensor]:
-        found = dict(zip(outputs, image(stretched(photo, canvas)), strict=True))
-        inputs = {name: found[name].contiguous() for name in ("cells", "keys", "values", "boxes")}
-        return inputs | {"background_words": words}
+        found = any_boxes | dict(zip(image.outputs, image.module(stretched(photo, canvas)), strict=True))
+        return {name: found[name].contiguous() for name in (*_CELLS, "boxes")} | {"background_words": words}
 
-    graphs = []
+    graphs, outputs = [], ("embeddings", "background")
     for side, canvas in canvases(size).items():
-        regions = RegionHead(clip.visual.attnpool, canvas[0] // 32, canvas[1] // 32).eval()
+        regions, family = RegionHead(clip.visual.attnpool, canvas[0] // 32, canvas[1] // 32).eval(), f"{prefix}regions"
+        feed = partial(feed_pixels, canvas)
         graphs += [
-            GraphSpec(
-                f"rpn_{side}",
-                image,
-                partial(feed_pixels, canvas),
-                outputs,
-                cpu="int8",
-                ranked=(SOURCE_OUTPUTS, ("proposals",)),
-                unquantized=r"resnet\.conv1$|head\.(dense|context|shape|locate|name)",
-            ),
-            GraphSpec(f"regions_{side}", regions, partial(cells, canvas), ("embeddings", "background"), "int8"),
+            replace(image, name=f"{image.name}_{side}", feed=feed, cpu=("int8",), family=image.name),
+            GraphSpec(f"{family}_{side}", regions, partial(cells, canvas), outputs, ("int8",), family),
         ]
 
     def chunk(photo: Image.Image) -> dict[str, Tensor]:
-        embeddings, logits = regions(*cells(canvas, photo).values())
-        rivals = 1 - torch.eye(len(background), CHUNK)
-        return {
-            "embeddings": embeddings,
-            "background": logits,
-            "words": words[:, :CHUNK].contiguous(),
-            "rivals": rivals,
-        }
+        found = dict(zip(outputs, regions(*cells(canvas, photo).values()), strict=True))
+        return found | {"words": words[:, :CHUNK].contiguous(), "rivals": 1 - torch.eye(len(background), CHUNK)}
 
-    graphs.append(GraphSpec("match", Match().eval(), chunk, ("match",), gpu="fp32"))
-    record = read_record(head_file)
-    return PartSpec(graphs, {"classes": record["classes"], "seen": record["trained_on"] + record["held_out"]})
+    return [*graphs, GraphSpec(f"{prefix}match", Match().eval(), chunk, ("match",), gpu="fp32")]

@@ -16,9 +16,10 @@ from export.checkpoints import load_pretrained, pixel_statistics, weights_digest
 from export.models.backbone import load_clip
 from export.models.layers import Normalize
 from export.spec import GraphSpec, PartSpec, feed_pixels, sample_photos, stretched
+from runtime.bundle.settings import CropSettings, TextTower
 from runtime.errors import InputError
 
-_TEMPLATES = ["a photo of a {}."]
+_TEMPLATES = ("a photo of a {}.",)
 _SAMPLE_NAMES = ["astronaut", "cup of coffee", "cat", "rocket"]
 
 
@@ -95,14 +96,12 @@ def crops_part(folder: Path) -> PartSpec:
             image,
             partial(feed_pixels, size),
             ("crop_embedding",),
-            cpu="int8",
+            cpu=("int8", "bf16"),
             unquantized=r"embeddings|head|layers\.[05]\.mlp\.fc2",  # SigLIP B/16's two layers that INT8 hurts most
             smoothed=True,
-            cpu_float="bf16",
             drift=0.2,
         ),
-        GraphSpec("crop_text", text, feed_text, ("crop_words",), cpu="bf16"),
+        GraphSpec("crop_text", text, feed_text, ("crop_words",), cpu=("compact+bf16",)),
     ]
-    info = {"model": weights_digest([folder]), "templates": _TEMPLATES, "limit": towers.length}
-    info |= {"padding": towers.padding, "scale": scale, "bias": bias}
-    return PartSpec(graphs, info, {"tokenizer.json": tokenizer.to_str().encode()})
+    tower = TextTower("crop_text", weights_digest([folder]), _TEMPLATES, towers.length, towers.padding)
+    return PartSpec(graphs, CropSettings(tower, scale, bias), {"tokenizer.json": tokenizer.to_str().encode()})

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 from torchvision.ops import box_convert
 from transformers import AutoModelForObjectDetection
 
-from export.checkpoints import load_pretrained, pixel_statistics
+from export.checkpoints import COCO, load_pretrained, pixel_statistics
 from export.models.layers import Normalize, fold_batch_norms, source_rows
 from export.spec import SOURCE_OUTPUTS, GraphSpec, PartSpec, canvases, feed_pixels
+from runtime.bundle.settings import SourceSettings
 from runtime.errors import InputError
 
 _ZOOM = 1.1  # DETR was trained on larger pictures than CLIP, and has no level finer than stride 32
@@ -45,12 +45,10 @@ class DetrSource(nn.Module):
 def trained_names(labels: dict[int, str]) -> dict[int, str]:
     """A checkpoint's `id2label`, less the classes that it never saw.
 
-    COCO numbers 91 classes and has boxes for 80. Configs often name the others too, such as "hat" and "door".
+    Configs often name all of COCO's 91 classes, those without boxes too, such as "hat" and "door".
     """
-    numbered = enumerate(FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"])
-    coco = {index: name for index, name in numbered if index and name != "N/A"}
-    if len(labels) == 91 and labels.items() >= coco.items():
-        return coco
+    if len(labels) == 91 and labels.items() >= COCO.items():
+        return COCO
     return {index: name for index, name in sorted(labels.items()) if name.strip() not in ("N/A", "")}
 
 
@@ -66,11 +64,12 @@ def detr_part(folder: Path, size: int) -> PartSpec:
             module,
             partial(feed_pixels, canvas),
             SOURCE_OUTPUTS,
-            cpu="int8",
+            cpu=("int8",),
+            family="detector",
             ranked=(SOURCE_OUTPUTS,),
             # Boxes are read from where attention falls, so rounding queries and keys moves them.
             unquantized=r"decoder.*attn|[qk]_proj|classifier|predictor|bbox|score",
         )
         for side, canvas in canvases(round(size * _ZOOM / 32) * 32).items()
     ]
-    return PartSpec(graphs, {"classes": list(names.values()), "paper_outputs": SOURCE_OUTPUTS})
+    return PartSpec(graphs, SourceSettings(list(names.values()), ("objectness",), SOURCE_OUTPUTS))

@@ -16,7 +16,9 @@ from transformers import AutoTokenizer, GroundingDinoForObjectDetection
 
 from export.checkpoints import load_pretrained, pixel_statistics
 from export.models.layers import Normalize
+from export.models.text import HIDDEN
 from export.spec import GraphSpec, PartSpec, canvases, feed_pixels, stretched
+from runtime.bundle.settings import GroundingSettings
 from runtime.errors import InputError
 from runtime.vocabulary.captions import captions
 
@@ -29,7 +31,7 @@ class GroundingText(nn.Module):
         self.encoder, self.projection = model.text_backbone, model.text_projection
 
     def forward(self, tokens: Tensor, positions: Tensor, groups: Tensor) -> Tensor:
-        hidden = (groups[:, None] != groups).float()[None, None] * -1e4
+        hidden = (groups[:, None] != groups).float()[None, None] * HIDDEN
         ids = tokens[None].long()
         states = self.encoder(ids, hidden, torch.zeros_like(ids), positions[None].long())
         return self.projection(states.last_hidden_state[0])
@@ -125,12 +127,12 @@ def grounding_part(folder: Path, size: int) -> PartSpec:
         features = {"grounding_cells": image(stretched(photo, canvas)), "words": text(tokens, positions, groups)}
         return features | {"positions": positions, "groups": groups}
 
-    graphs = [GraphSpec("grounding_text", text, feed_text, ("words",))]
+    graphs = [GraphSpec("grounding_text", text, feed_text, ("words",), ("compact",))]
     outputs = ("grounding_boxes", "token_scores")
     for side, canvas in canvases(size).items():
         fusion = GroundingFusion(detector, image.levels(torch.zeros(*canvas[::-1], 3))).eval()
         graphs += [
-            GraphSpec(f"grounding_image_{side}", image, partial(feed_pixels, canvas), ("grounding_cells",), "bf16"),
+            GraphSpec(f"grounding_image_{side}", image, partial(feed_pixels, canvas), ("grounding_cells",), ("bf16",)),
             GraphSpec(f"grounding_{side}", fusion, partial(feed_fusion, canvas), outputs, ranked=(outputs,)),
         ]
-    return PartSpec(graphs, {"limit": config.max_text_len}, {"tokenizer.json": tokenizer.to_str().encode()})
+    return PartSpec(graphs, GroundingSettings(config.max_text_len), {"tokenizer.json": tokenizer.to_str().encode()})

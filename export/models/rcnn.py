@@ -20,6 +20,7 @@ from torchvision.ops import clip_boxes_to_image
 
 from export.models.layers import Normalize, fold_batch_norms, overlaps, source_rows, to_unit
 from export.spec import SOURCE_OUTPUTS, GraphSpec, PartSpec, canvases, feed_pixels
+from runtime.bundle.settings import SourceSettings
 from runtime.errors import InputError
 
 RCNN_NAMES = models.list_models(models.detection, include=["fasterrcnn*", "maskrcnn*"])
@@ -179,10 +180,11 @@ def rcnn_part(name: str, file: Path | None, classes: list[str] | None, size: int
             module,
             partial(feed_pixels, canvas),
             (*SOURCE_OUTPUTS, *_PAPER_OUTPUTS),
-            cpu="int8",
+            cpu=("int8",),
+            family="detector",
             ranked=(SOURCE_OUTPUTS, _PAPER_OUTPUTS),
             unquantized=r"body\.conv1$|cls_|bbox_pred",
         )
         for side, canvas in canvases(size).items()
     ]
-    return PartSpec(graphs, {"classes": [names[index] for index in columns], "paper_outputs": _PAPER_OUTPUTS})
+    return PartSpec(graphs, SourceSettings([names[index] for index in columns], ("objectness",), _PAPER_OUTPUTS))

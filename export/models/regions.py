@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from runtime.bundle.shapes import LOGIT_SCALE
-
+LOGIT_SCALE = 100.0  # CLIP's logit for a cosine of 1
 _SHIFT = 20.0  # logits reach 100 at most, and exp(100 - 20) fits in fp32
 _BINS = 7
 _TOKENS = _BINS**2 + 1

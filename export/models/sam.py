@@ -4,7 +4,6 @@ Feature maps are kept as tokens, (cells, channels), and the decoder's two 2x2 up
 cell. They are then plain matrix products, and no map is ever repeated for each box.
 """
 
-import json
 import math
 from functools import partial
 from pathlib import Path
@@ -16,9 +15,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import Sam2Model, SamModel
 
-from export.checkpoints import load_pretrained, pixel_statistics
+from export.checkpoints import load_pretrained, model_type, pixel_statistics
 from export.models.layers import Normalize
 from export.spec import GraphSpec, PartSpec, feed_pixels, stretched
+from runtime.bundle.settings import SamSettings
 from runtime.errors import InputError
 
 
@@ -136,7 +136,7 @@ class SamDecoder(nn.Module):
 
 def sam_part(folder: Path, size: int) -> PartSpec:
     """`size` is SAM 2's input; the original SAM has a fixed one."""
-    kind = json.loads((folder / "config.json").read_bytes()).get("model_type", "")
+    kind = model_type(folder)
     if kind not in ("sam", "sam2", "sam2_video"):
         raise InputError(f"--sam needs a SAM or SAM 2 checkpoint, and {folder} is a {kind!r} one.")
     model = load_pretrained(SamModel if kind == "sam" else Sam2Model, folder)
@@ -156,10 +156,10 @@ def sam_part(folder: Path, size: int) -> PartSpec:
         return {"corners": torch.tensor(corners)} | {name: each.contiguous() for name, each in features}
 
     graphs = [
-        GraphSpec("sam_encoder", encoder, partial(feed_pixels, (size, size)), outputs, cpu="bf16"),
-        GraphSpec("sam_decoder", SamDecoder(model, size).eval(), prompts, ("mask_logits", "mask_quality"), "bf16"),
+        GraphSpec("sam_encoder", encoder, partial(feed_pixels, (size, size)), outputs, cpu=("compact+bf16",)),
+        GraphSpec("sam_decoder", SamDecoder(model, size).eval(), prompts, ("mask_logits", "mask_quality"), ("bf16",)),
     ]
     # SAM was trained on padded pictures, and SAM 2 on stretched ones.
     # Only SAM 2 turns to an alternative when its single answer is unsure.
-    info = {"stretch": 1.0, "stability": 0.0} if kind == "sam" else {"stretch": 4.0, "stability": 0.98}
-    return PartSpec(graphs, info)
+    settings = SamSettings(stretch=1.0, stability=0.0) if kind == "sam" else SamSettings(stretch=4.0, stability=0.98)
+    return PartSpec(graphs, settings)

@@ -10,10 +10,11 @@ from PIL import Image
 from torch import Tensor, nn
 
 from export.calibrate import measure_moments, measure_ranges
-from export.convert import save, to_onnx
+from export.convert import to_onnx
 from export.models.backbone import Backbone
 from export.quantize import lay_out, to_int8
 from export.spec import GraphSpec, stretched
+from export.storage import save
 from export.training.views import FULL, SMALL
 from runtime.backends.libraries import import_openvino
 

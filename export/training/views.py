@@ -9,6 +9,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from runtime.bundle.shapes import PADDING_COLOUR
 from runtime.datasets.coco import LabelledImage
 
 PADDING, IGNORED = -1, -2  # class ids of an empty slot, and of an area that is neither object nor background
@@ -52,7 +53,7 @@ class Views(torch.utils.data.Dataset[Batch]):
         pixels = np.empty((self.batch, height, width, 3), np.uint8)
         labels = np.full((self.batch, _MOST_BOXES, 5), PADDING, np.float32)
         for index in range(self.batch):
-            canvas = Image.new("RGB", (width, height), (124, 116, 104))
+            canvas = Image.new("RGB", (width, height), PADDING_COLOUR)
             panes = [(0, 0, width, height)]
             if random.random() < mosaics and step < 0.92 * self.steps:  # training ends on whole scenes
                 x, y = (random.uniform(0.3, 0.7, 2) * (width, height)).astype(int).tolist()

@@ -2,17 +2,19 @@
 
 from box_kernels.clustering import dbscan
 from box_kernels.consolidation import bcc, bcc_centres, leaders, nms, pairwise_iou, partners
-from box_kernels.scores import shortlist, srm, srm_minmax
+from box_kernels.scores import logit, shortlist, sigmoid, srm, srm_minmax
 
 __all__ = [
     "bcc",
     "bcc_centres",
     "dbscan",
     "leaders",
+    "logit",
     "nms",
     "pairwise_iou",
     "partners",
     "shortlist",
+    "sigmoid",
     "srm",
     "srm_minmax",
 ]

@@ -37,8 +37,8 @@ def nms(boxes: ArrayLike, scores: ArrayLike, iou: float, class_ids: ArrayLike | 
 
 def partners(
     boxes: ArrayLike, class_ids: ArrayLike, others: ArrayLike, scores: ArrayLike, other_ids: ArrayLike, iou: float
-) -> np.ndarray:
-    """For each box, the best of the `others` of its class that overlap it by more than `iou`, or -1.
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each box, the best of the `others` of its class that overlap it by more than `iou`, or -1, and that IoU.
 
     Best is by overlap times the other box's score.
     """
@@ -49,18 +49,18 @@ def partners(
 
 
 def bcc(
-    boxes: ArrayLike, scores: ArrayLike, class_ids: ArrayLike | None = None, *, iou: float = 0.55, part: float = 1.0
+    boxes: ArrayLike, scores: ArrayLike, class_ids: ArrayLike | None = None, *, iou: float = 0.55, nested: float = 1.0
 ) -> Clusters:
     """Box clustering and consolidation by IoU, which suits small and large objects alike.
 
     A box joins the best box of its class that it overlaps by more than `iou`. Clusters do not chain, so
     neighbouring objects stay apart. A cluster's box is the mean of its members, weighted by score and by
-    overlap with the best one, and its score is the best one's. That score is multiplied by `part` when
+    overlap with the best one, and its score is the best one's. That score is multiplied by `nested` when
     the cluster lies inside a better one of its class, as a head lies inside a cat.
     """
     boxes, scores, order, class_ids = _ranked(boxes, scores, class_ids)
     leader = _leaders(boxes, order, class_ids, float(iou))
-    merged, kept, best, labels = _merge(boxes, scores, order, class_ids, leader, float(part))
+    merged, kept, best, labels = _merge(boxes, scores, order, class_ids, leader, float(nested))
     rank = np.argsort(-kept, kind="stable")
     return Clusters(merged[rank], kept[rank], best[rank], np.argsort(rank)[labels])
 
@@ -156,7 +156,7 @@ def _leaders(boxes: np.ndarray, order: np.ndarray, class_ids: np.ndarray, iou: f
 
 @kernel
 def _merge(
-    boxes: np.ndarray, scores: np.ndarray, order: np.ndarray, class_ids: np.ndarray, leader: np.ndarray, part: float
+    boxes: np.ndarray, scores: np.ndarray, order: np.ndarray, class_ids: np.ndarray, leader: np.ndarray, nested: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     best, labels = np.empty_like(order), np.empty_like(order)
     sums = np.zeros((len(order), 5))
@@ -179,20 +179,21 @@ def _merge(
         other = earlier[index]
         while other >= 0 and _shared(boxes, index, boxes, other) <= 0.9 * _area(boxes, index):
             other = earlier[other]
-        kept[label] = scores[index] * (part if other >= 0 else 1.0)
+        kept[label] = scores[index] * (nested if other >= 0 else 1.0)
     return merged, kept, best[:count], labels
 
 
 @kernel
 def _partners(
     boxes: np.ndarray, ids: np.ndarray, others: np.ndarray, scores: np.ndarray, other_ids: np.ndarray, iou: float
-) -> np.ndarray:
-    chosen = np.full(len(boxes), -1, np.int64)
+) -> tuple[np.ndarray, np.ndarray]:
+    chosen, overlaps = np.full(len(boxes), -1, np.int64), np.zeros(len(boxes), np.float32)
+    order = np.argsort(other_ids, kind="mergesort")
+    sorted_ids = other_ids[order]
     for index in range(len(boxes)):
         best = -1.0
-        for other in range(len(others)):
-            if ids[index] == other_ids[other]:
-                overlap = _iou(boxes, index, others, other)
-                if overlap > iou and overlap * scores[other] > best:
-                    best, chosen[index] = overlap * scores[other], other
-    return chosen
+        for other in order[np.searchsorted(sorted_ids, ids[index]) : np.searchsorted(sorted_ids, ids[index] + 1)]:
+            overlap = _iou(boxes, index, others, other)
+            if overlap > iou and overlap * scores[other] > best:
+                best, chosen[index], overlaps[index] = overlap * scores[other], other, overlap
+    return chosen, overlaps

@@ -8,6 +8,15 @@ from numpy.typing import ArrayLike
 from box_kernels.jit import kernel
 
 
+def sigmoid(odds: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-odds.clip(-60, 60)))
+
+
+def logit(probability: np.ndarray) -> np.ndarray:
+    probability = probability.clip(1e-7, 1 - 1e-6)
+    return np.log(probability / (1 - probability))
+
+
 def srm(scores: ArrayLike, quality: ArrayLike, *, typical: float = 0.85, weight: float = 2.0) -> np.ndarray:
     """Refine `scores` (0 to 1) by mask `quality` (0 to 1), each box on its own.
 
@@ -37,13 +46,13 @@ def _dot(vectors: np.ndarray, first: int, second: int) -> np.float32:
 
 @kernel
 def shortlist(
-    logits: np.ndarray, background: np.ndarray, wanted: np.ndarray, meanings: np.ndarray, same: float, count: int
+    logits: np.ndarray, background: np.ndarray, wanted: np.ndarray, centred: np.ndarray, same: float, count: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each region's `count` likeliest classes and its `wanted` ones, with their log-odds.
 
     `logits`, `background` (the log-sum of the background words' logits that compete with each class) and
     `wanted` (bool) are (R, C). A class is weighed against its background or against the region's best
-    class, whichever is stronger; the best class is no rival when the two rows of `meanings` (C, D, unit
+    class, whichever is stronger; the best class is no rival when the two rows of `centred` (C, D, unit
     length) have a cosine of `same` or more. So another prompt changes a score only if it beats the
     whole background. Returns the regions, classes and log-odds of the chosen pairs.
     """
@@ -71,7 +80,7 @@ def shortlist(
             margin = logits[row, index] - rival
             ties -= margin == top[-1]
             if margin > top[-1] or (margin == top[-1] and ties >= 0) or wanted[row, index]:
-                if index != best and logits[row, best] > rival and _dot(meanings, index, best) < same:
+                if index != best and logits[row, best] > rival and _dot(centred, index, best) < same:
                     rival = logits[row, best]
                 regions[found], class_ids[found], odds[found] = row, index, logits[row, index] - rival
                 found += 1

@@ -26,6 +26,10 @@ class Step(NamedTuple):
     def tensor(self, port: str) -> str:
         return next((tensor for name, tensor in self.renames if name == port), port)
 
+    def for_chunk(self, chunk: int, *ports: str) -> "Step":
+        """This step with the tensors "<port>/<chunk>" at those ports."""
+        return self._replace(renames=tuple((port, f"{port}/{chunk}") for port in ports))
+
 
 class Plan(NamedTuple):
     """Steps that run back to back, and the tensors that come from the host and go back to it.

@@ -108,7 +108,7 @@ class OpenVinoBackend(HostBackend):
         self.machine = _machine(f"OpenVINO {library.__version__.split('-')[0]}")
 
     def _load(self, graph: str) -> Any:
-        bf16 = self.bundle.graph(graph).precision == "bf16" and "avx512bf16" in cpu_features()
+        bf16 = self.bundle.graph(graph).precision.endswith("bf16") and "avx512bf16" in cpu_features()
         settings = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",

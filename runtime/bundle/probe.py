@@ -14,7 +14,7 @@ _BEST_BOXES = 3
 def save_probe(path: Path, inputs: Arrays, outputs: Arrays) -> None:
     arrays = {f"in.{name}": each for name, each in inputs.items()}
     arrays |= {f"out.{name}": each for name, each in outputs.items()}
-    np.savez(path, allow_pickle=False, **arrays)
+    np.savez_compressed(path, allow_pickle=False, **arrays)
 
 
 def load_probe(path: Path) -> tuple[Arrays, Arrays]:

@@ -19,7 +19,7 @@ from runtime.results.detections import Detections
 
 def unseen(dataset: CocoSet, bundle: Bundle) -> CocoSet:
     """The set without the images that the bundle's head was trained or fitted on."""
-    seen = set(bundle.part("rpn").info["seen"])
+    seen = {stem for part in bundle.parts.values() for stem in getattr(part.settings, "seen", ())}
     images = [image for image in dataset.images if image.path.stem not in seen]
     if not images:
         raise InputError("The set has no image that the head was not trained on, so there is nothing to score.")

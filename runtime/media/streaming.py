@@ -1,10 +1,17 @@
 """Overlaps the work on consecutive items, in order and in bounded memory."""
 
+import os
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import TypeVar
+
+import numpy as np
+from PIL import Image
+
+from runtime.errors import InputError
+from runtime.media.images import ImageLike
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -12,13 +19,26 @@ _WORKERS = 3  # one for each lane, and one that decodes meanwhile
 _GRACE_SECONDS = 0.5
 
 
-def overlapped(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Generator[_Result, None, None]:
-    """Like `map`, with a few items in progress at once.
+def owned_frames(frames: Iterable[ImageLike]) -> Iterator[ImageLike]:
+    """Copies of the frames, since a source may refill or close one as soon as it is asked for the next."""
+    if isinstance(frames, str | bytes | bytearray | memoryview | os.PathLike | Image.Image) or (
+        isinstance(frames, np.ndarray)
+        and frames.dtype != object
+        and (frames.ndim < 3 or (frames.ndim == 3 and frames.shape[2] <= 4))
+    ):
+        raise InputError("This takes an iterable of images. For one image, call detect.")
+    return (each.copy() if isinstance(each, np.ndarray | Image.Image | bytearray) else each for each in frames)
+
+
+def overlapped(
+    work: Callable[[_Item], _Result], items: Iterable[_Item], workers: int = _WORKERS
+) -> Generator[_Result, None, None]:
+    """Like `map`, with up to `workers` items in progress at once.
 
     `items` is read in a thread of its own, so that a finished result never waits for the next item.
     """
     pending: SimpleQueue[Future[_Result] | BaseException] = SimpleQueue()
-    room, stopped = threading.Semaphore(_WORKERS), threading.Event()
+    room, stopped = threading.Semaphore(workers), threading.Event()
     remaining = iter(items)
 
     def read() -> None:
@@ -29,7 +49,7 @@ def overlapped(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Gene
             pending.put(end)
 
     reader = threading.Thread(target=read, name="ovdet-reader", daemon=True)
-    with ThreadPoolExecutor(_WORKERS, "ovdet") as pool:
+    with ThreadPoolExecutor(workers, "ovdet") as pool:
         reader.start()
         try:
             while isinstance(entry := pending.get(), Future):

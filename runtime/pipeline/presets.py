@@ -1,74 +1,80 @@
-"""A preset is data: the stages to run, in order, and their settings."""
+"""A preset is data: the stages to run, in order. `export/presets.py` composes them, and a bundle holds its own."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import Struct
 
 from runtime.bundle import Bundle
-from runtime.errors import InputError
-from runtime.pipeline.frame import Stage
-from runtime.pipeline.scoring import THRESHOLD
-from runtime.pipeline.stages import papers
-from runtime.pipeline.stages.consolidate import Consolidate, Prefer
-from runtime.pipeline.stages.grounding import Grounding
-from runtime.pipeline.stages.mirror import Mirror
-from runtime.pipeline.stages.regions import Regions
-from runtime.pipeline.stages.relabel import Relabel
-from runtime.pipeline.stages.segment import Refine
+from runtime.errors import BundleError, InputError
+from runtime.pipeline.candidates import Candidates
+from runtime.pipeline.frame import Frame
+from runtime.pipeline.stages import AnyStage
 
-_OPTIONAL_PARTS = {"open_detector"}  # a stage that needs one runs only if the bundle has it
+THRESHOLD = 0.3  # score weights are fitted so that this is a good default
 
 
-@dataclass(frozen=True)
-class Preset:
+class Preset(Struct, frozen=True):
+    """The result is what the last stage writes. Stages in an order that cannot work are refused."""
+
     name: str
-    stages: tuple[Stage, ...]
+    stages: tuple[AnyStage, ...]
+    decode_size: int  # a large JPEG is decoded with a long side of no less than this
     threshold: float = THRESHOLD
-    detail: int = 1  # a large JPEG is decoded at no less than this many times the canvas
-    templates: tuple[str, ...] = ()  # for CLIP's text; none means the bundle's own
-    synonyms: bool = True
+    templates: tuple[str, ...] = ()  # for CLIP's text; none means the part's own
+
+    def __post_init__(self) -> None:
+        written: list[str] = []
+        for stage in self.stages:
+            if missing := [name for name in stage.reads if name not in written]:
+                raise InputError(f"In the preset {self.name!r}, {stage} reads {missing[0]!r} before it is written.")
+            if stage.writes in written:
+                raise InputError(f"In the preset {self.name!r}, two stages write {stage.writes!r}.")
+            written.append(stage.writes)
+        read = {name for stage in self.stages for name in stage.reads}
+        if unread := [name for name in written[:-1] if name not in read]:
+            raise InputError(f"In the preset {self.name!r}, no stage reads {unread[0]!r}.")
+        if not written:
+            raise InputError(f"The preset {self.name!r} has no stages.")
 
     @property
     def parts(self) -> list[str]:
-        """The parts that a bundle must have."""
-        parts = dict.fromkeys(part for stage in self.stages for part in stage.parts)
-        return [part for part in parts if part not in _OPTIONAL_PARTS]
+        return _each_once(stage.parts for stage in self.stages)
+
+    @property
+    def graphs(self) -> list[str]:
+        return _each_once(stage.graphs for stage in self.stages)
+
+    @property
+    def score_weights(self) -> list[str]:
+        return _each_once(stage.score_weights for stage in self.stages)
+
+    def search(self, frame: Frame) -> Candidates:
+        written: dict[str, Candidates] = {}
+        for stage in self.stages:
+            written[stage.writes] = stage(frame, *(written[name] for name in stage.reads))
+        return written[self.stages[-1].writes]
 
 
-def _both_sources(labels: int = Regions.labels) -> tuple[Stage, ...]:
-    return Regions("rpn", labels), Regions("detector", labels), Prefer("detector")
-
-
-PRESETS = {
-    preset.name: preset
-    for preset in (
-        Preset("fast", (Regions("rpn"), Consolidate())),
-        Preset("balanced", (*_both_sources(), Consolidate())),
-        Preset(
-            "accurate",
-            (*_both_sources(Relabel.labels), Grounding(), Consolidate(), Mirror("detector"), Relabel(), Refine()),
-            detail=2,
-        ),
-        Preset(
-            "duce",
-            (papers.DuceRegions(), papers.CentreClusters(), papers.Suppress()),
-            0.0,
-            templates=papers.DUCE_TEMPLATES,
-        ),
-        Preset(
-            "cooperative", (papers.KnownAndBackground(), Grounding(captions=None), papers.SegmentAll()), 0.0, detail=2
-        ),
-    )
-}
+def _each_once(groups: Iterable[tuple[str, ...]]) -> list[str]:
+    return list(dict.fromkeys(name for group in groups for name in group))
 
 
 def choose_preset(bundle: Bundle, preset: str | Preset | None) -> Preset:
-    """The preset that was asked for, once the bundle is known to have its parts."""
-    if preset is None:
-        preset = "balanced" if "detector" in bundle.parts else "fast"
-    if not isinstance(preset, Preset):
-        if preset not in PRESETS:
-            raise InputError(f"There is no preset {preset!r}. Choose from: {', '.join(PRESETS)}.")
-        preset = PRESETS[preset]
-    for part in preset.parts:
-        bundle.part(part)
-    stages = (stage for stage in preset.stages if bundle.parts.keys() >= set(stage.parts))
-    return replace(preset, stages=tuple(stages))
+    """The bundle's preset of that name, or a caller's own once the bundle is known to have its parts."""
+    if isinstance(preset, Preset):
+        for part in preset.parts:
+            bundle.part(part)
+        return preset
+    served, unbuilt = bundle.manifest.presets, bundle.manifest.unbuilt
+    name = preset or ("balanced" if "balanced" in served else next(iter(served), "fast"))
+    if name in unbuilt:
+        raise bundle.lacks(f"{name!r} preset", f"--preset {name}")
+    if name not in served:
+        raise InputError(f"There is no preset {name!r}. Choose from: {', '.join([*served, *unbuilt])}.")
+    try:
+        return msgspec.convert(served[name], Preset)
+    except msgspec.ValidationError as error:
+        raise BundleError(
+            f"The preset {name!r} is damaged ({error}). Rebuild with: {bundle.build_command()}"
+        ) from error

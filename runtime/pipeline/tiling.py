@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
 from box_kernels import bcc
 from runtime.errors import InputError
 from runtime.media.images import Picture
-from runtime.pipeline.frame import Candidates, Frame
+from runtime.pipeline.candidates import Candidates
+from runtime.pipeline.frame import Frame
 from runtime.pipeline.stages.segment import segment
 from runtime.results.masks import Patch
 
@@ -17,6 +17,10 @@ MAX_TILES = 1000
 _OVERLAP = 0.2
 _EDGE = 0.01  # a box this close to a seam, in tile sizes, counts as cut
 _PER_TILE = 100
+_INSIDE = 0.7  # a piece belongs to an object that was seen whole if this share of it lies in that box ...
+_WHOLE_SCORE = 0.5  # ... and the object has at least this share of the piece's score
+_ALIGNED = 0.6  # two pieces continue each other if they share this much of their joint width or height ...
+_PIECE_SCORE = 0.3  # ... and the weaker has at least this share of the stronger's score
 
 
 def tile_windows(size: tuple[int, int], tile: int) -> np.ndarray:
@@ -34,45 +38,49 @@ def tile_windows(size: tuple[int, int], tile: int) -> np.ndarray:
 
 def search_tiles(frame: Frame, windows: np.ndarray, search: Callable[[Frame], Candidates]) -> Candidates:
     """Run `search` on every window. Returns merged candidates in the whole picture's pixels."""
-    whole, cut = search(frame).best(_PER_TILE), Candidates.none()
-    for index, window in enumerate(windows[1:]):
+    seen_whole, cut = [search(frame).best(_PER_TILE)], []
+    for window in windows[1:]:
         found = search(_window_frame(frame, window)).best(_PER_TILE)
         found = found._replace(boxes=found.boxes + np.tile(window[:2], 2).astype(np.float32))
         near = np.abs(found.boxes - window) < _EDGE * (window[2:] - window[:2]).max()
         at_seam = (near & (window != windows[0])).any(1)
-        whole = whole.joined(found.take(~at_seam))
-        cut = cut.joined(found.take(at_seam)._replace(source=np.full(at_seam.sum(), index)))
-    found = whole.joined(_join_pieces(cut.best(), whole))
-    clusters = bcc(found.boxes, found.scores, found.rows)
-    return found.take(clusters.best)._replace(boxes=clusters.boxes, scores=clusters.scores)
+        seen_whole.append(found.take(~at_seam))
+        cut.append(found.take(at_seam))
+    whole, origins = Candidates.concatenate(*seen_whole), np.repeat(range(len(cut)), [len(each.rows) for each in cut])
+    found = Candidates.concatenate(whole, _join_pieces(Candidates.concatenate(*cut), origins, whole))
+    return found.merged(bcc(found.boxes, found.scores, found.rows))
 
 
-def _join_pieces(cut: Candidates, whole: Candidates) -> Candidates:
+def _join_pieces(cut: Candidates, origins: np.ndarray, whole: Candidates) -> Candidates:
     """Drop the pieces of objects that another window saw whole. Join those that continue across a seam.
 
-    `cut` is sorted best first, and its `source` is each piece's tile.
+    `origins` holds each piece's tile.
     """
+    order = np.argsort(-cut.scores, kind="stable")
+    cut, origins = cut.take(order), origins[order]
     kept = np.ones(len(cut.rows), bool)
     for row in np.unique(cut.rows):
         pieces, others = np.flatnonzero(cut.rows == row), whole.take(whole.rows == row)
         for piece in pieces:
             box = cut.boxes[piece]
-            inside = _shared_sides(box, others.boxes).prod(1) > 0.7 * (box[2:] - box[:2]).prod()
-            kept[piece] = not (inside & (others.scores > 0.5 * cut.scores[piece])).any()
+            inside = _shared_sides(box, others.boxes).prod(1) > _INSIDE * (box[2:] - box[:2]).prod()
+            kept[piece] = not (inside & (others.scores > _WHOLE_SCORE * cut.scores[piece])).any()
         for piece in pieces:
-            box, tiles = cut.boxes[piece], [cut.source[piece]]
+            box, tiles = cut.boxes[piece], [origins[piece]]
             while kept[piece]:
                 boxes = cut.boxes[pieces]
                 shared = _shared_sides(box, boxes)
                 spanned = np.maximum(box[2:], boxes[:, 2:]) - np.minimum(box[:2], boxes[:, :2])
-                continues = (shared.min(1) > 0) & ((shared / spanned).max(1) > 0.6) & kept[pieces] & (pieces > piece)
-                continues &= ~np.isin(cut.source[pieces], tiles) & (cut.scores[pieces] > 0.3 * cut.scores[piece])
+                continues = (
+                    (shared.min(1) > 0) & ((shared / spanned).max(1) > _ALIGNED) & kept[pieces] & (pieces > piece)
+                )
+                continues &= ~np.isin(origins[pieces], tiles) & (cut.scores[pieces] > _PIECE_SCORE * cut.scores[piece])
                 if not continues.any():
                     break
                 other = pieces[continues.argmax()]
                 box[:2], box[2:] = (np.minimum(box, cut.boxes[other])[:2], np.maximum(box, cut.boxes[other])[2:])
                 kept[other] = False
-                tiles.append(cut.source[other])
+                tiles.append(origins[other])
     return cut.take(kept)
 
 
@@ -94,5 +102,5 @@ def segment_tiles(frame: Frame, windows: np.ndarray, boxes: np.ndarray) -> list[
 
 def _window_frame(frame: Frame, window: np.ndarray) -> Frame:
     frame.segmenting = False  # the lane is about to hold another picture's features
-    part = frame.picture.image.crop(tuple(window.tolist()))
-    return replace(frame, picture=Picture(part, part.size), _canvases={})
+    shown = frame.picture.image.crop(tuple(window.tolist()))
+    return Frame(Picture(shown, shown.size), frame.vocabulary, frame.models, frame.lane)

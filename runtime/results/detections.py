@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -32,6 +32,11 @@ class Detections:
     labels: list[str]
     image_size: tuple[int, int]  # width, height
     masks: Masks | None = None
+    parents: np.ndarray = None  # type: ignore[assignment]  # (N,) int64, the index of the detection that each lies in, or -1
+
+    def __post_init__(self) -> None:
+        if self.parents is None:
+            object.__setattr__(self, "parents", np.full(len(self.scores), -1))
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -50,7 +55,10 @@ class Detections:
         rows = np.arange(len(self))[index].tolist()
         labels = [self.labels[row] for row in rows]
         masks = None if self.masks is None else self.masks.take(rows)
-        return Detections(self.boxes[rows], self.scores[rows], self.class_ids[rows], labels, self.image_size, masks)
+        renumbered = np.full(len(self) + 1, -1)  # a parent that is left out becomes -1
+        renumbered[rows] = range(len(rows))
+        arrays = {name: getattr(self, name)[rows] for name in ("boxes", "scores", "class_ids")}
+        return replace(self, **arrays, labels=labels, masks=masks, parents=renumbered[self.parents[rows]])
 
     def __repr__(self) -> str:
         lines = [f"  {each.label!r} {each.score:.2f} {[round(edge) for edge in each.box]}" for each in self[:10]]
@@ -63,6 +71,9 @@ class Detections:
             each._asdict() | {"box": [round(edge, 2) for edge in each.box], "score": round(each.score, 5)}
             for each in self
         ]
+        for record, parent in zip(records, self.parents.tolist(), strict=True):
+            if parent >= 0:
+                record["parent"] = parent
         if self.masks is not None:
             for index, record in enumerate(records):
                 record["mask"] = self.masks.rle(index)

@@ -2,63 +2,24 @@
 
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from tokenizers import Tokenizer
 
 from runtime.backends.contract import Lane, Plan, Step
 from runtime.bundle import Bundle, Part, digest
-from runtime.bundle.shapes import PACK
+from runtime.bundle.settings import TextSettings
 from runtime.cache import cache_folder
-from runtime.errors import PromptError
-
-# The best of twelve, picked one at a time on held-out training images. A fourth added nothing.
-TEMPLATES = ["this is a photo of a {}", "there is a {} in the scene.", "a close-up photo of a {}."]
+from runtime.vocabulary.language import other_script
+from runtime.vocabulary.packing import pack
 
 _IN_MEMORY, _ON_DISK = 4096, 50_000  # phrases
 _BATCH = 512
-
-
-class Pack(NamedTuple):
-    """One run of the text graph."""
-
-    inputs: tuple[np.ndarray, np.ndarray, np.ndarray]  # tokens, positions, and which tokens each cannot see
-    sentences: list[int]  # the sentences in it
-    ends: list[int]  # the slot of each one's last token
-
-
-def pack(sentences: Sequence[list[int]]) -> Iterator[Pack]:
-    """Lay token sequences out as trees of PACK tokens, in which common beginnings stand once.
-
-    CLIP's text model is causal, so a token's state depends only on the tokens before it. That makes both
-    the padding and every repeat of a template's words unnecessary.
-    """
-    order = sorted(range(len(sentences)), key=sentences.__getitem__, reverse=True)
-    while order:
-        tokens, positions = np.zeros((2, PACK), np.int32)
-        hidden = 1 - np.eye(PACK, dtype=np.float32)
-        packed = Pack((tokens, positions, hidden), [], [])
-        path: list[int] = []  # the slots of the previous sentence
-        used = 0
-        while order:
-            sentence = sentences[order[-1]]
-            shared = 0
-            while shared < min(len(path), len(sentence)) and tokens[path[shared]] == sentence[shared]:
-                shared += 1
-            if used and used + len(sentence) - shared > PACK:
-                break
-            del path[shared:]
-            for position in range(shared, len(sentence)):
-                tokens[used], positions[used], hidden[used, path] = sentence[position], position, 0
-                path.append(used)
-                used += 1
-            packed.sentences.append(order.pop())
-            packed.ends.append(path[-1])
-        yield packed
+_END_TOKENS = 3  # the most that a tokenizer adds around a text
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
@@ -71,18 +32,28 @@ def average_templates(encoded: np.ndarray, templates: int) -> np.ndarray:
 
 
 class TextEncoder:
-    """The text side of one part: CLIP's `text`, or the crop labeller's."""
+    """The text tower of one part. `templates` replaces the part's own."""
 
-    def __init__(self, bundle: Bundle, part: str, templates: Sequence[str] | None = None) -> None:
+    def __init__(self, bundle: Bundle, part: str, templates: Sequence[str] = ()) -> None:
         self._bundle, self._part = bundle, bundle.part(part)
-        self._templates = list(templates or self._part.info["templates"])
-        self._graph = next(name for name in self._part.graphs if name.endswith("text"))
-        self._key = digest(self._part.info["model"], self._templates, self._part.graphs[self._graph].precision)
-        self._memory: dict[str, np.ndarray] = {}
+        self.tower = bundle.settings(part, TextSettings).text
+        self._templates = list(templates or self.tower.templates)
+        self._graph = self._part.graphs[self.tower.graph]
+        self._key = digest(self.tower.model, self._templates, self._graph.precision)
+        self._memory: LRUCache[str, np.ndarray] = LRUCache(_IN_MEMORY)
         self._lock = threading.Lock()
 
+    def reads(self, phrase: str) -> bool:
+        """Whether the phrase is in a script that the tower knows, and within its token limit in every template."""
+        if self.tower.latin_only and other_script(phrase):
+            return False
+        texts = [template.format(phrase) for template in self._templates]
+        # No tokenizer makes more than one token of a byte, so most phrases need not be tokenized.
+        long = [text for text in texts if len(text.encode()) + _END_TOKENS > self.tower.limit]
+        return all(len(self._tokenizer.encode(text)) <= self.tower.limit for text in long)
+
     def classes(self, lane: Lane, synonyms: Sequence[Sequence[str]]) -> np.ndarray:
-        """Unit embeddings (C, D) of classes, each given as one or more phrases."""
+        """Unit embeddings (C, D) of classes, each given as phrases that it reads. A class with none gets zeros."""
         phrases = list(dict.fromkeys(phrase for each in synonyms for phrase in each))
         with self._lock:
             found = {phrase: self._memory[phrase] for phrase in phrases if phrase in self._memory}
@@ -96,37 +67,30 @@ class TextEncoder:
                 self._write(encoded)
                 found |= encoded
             with self._lock:
-                self._memory |= {phrase: found[phrase].copy() for phrase in missing[-_IN_MEMORY:]}
-                for phrase in list(self._memory)[:-_IN_MEMORY]:
-                    del self._memory[phrase]
-        return unit(np.stack([sum(found[phrase] for phrase in each) for each in synonyms]))
+                self._memory.update({phrase: found[phrase].copy() for phrase in missing[-_IN_MEMORY:]})
+        nothing = np.zeros(self._width, np.float32)
+        return unit(np.stack([sum((found[phrase] for phrase in each), nothing) for each in synonyms]))
 
     def encode(self, lane: Lane, phrases: Sequence[str]) -> np.ndarray:
         """Unit embeddings (P, D) of phrases, without the cache."""
-        sentences, graph = self.tokenize(phrases), self._part.graphs[self._graph]
-        plan = Plan((Step(self._graph),), tuple(graph.inputs), tuple(graph.outputs))
-        encoded = np.empty((len(sentences), graph.outputs[plan.outputs[0]].shape[1]), np.float32)
-        if "padding" in self._part.info:
-            for index, sentence in enumerate(sentences):
-                tokens = np.full(graph.inputs["tokens"].shape, self._part.info["padding"], np.int32)
-                tokens[0, : len(sentence)] = sentence
-                encoded[index] = lane.run(plan, tokens)[0]
-        else:
-            for each in pack(sentences):
-                encoded[each.sentences] = lane.run(plan, *each.inputs)[0][each.ends]
-        return average_templates(encoded, len(self._templates))
-
-    def tokenize(self, phrases: Sequence[str]) -> list[list[int]]:
-        """Every phrase in every template, template by template. Refuses a phrase that does not fit."""
         texts = [template.format(phrase) for template in self._templates for phrase in phrases]
         sentences = [self._tokenizer.encode(text).ids for text in texts]
-        for index, sentence in enumerate(sentences):
-            if len(sentence) > self._part.info["limit"]:
-                raise PromptError(
-                    f"The prompt {phrases[index % len(phrases)][:60]!r}... takes {len(sentence)} tokens with its "
-                    f"template, and the limit is {self._part.info['limit']}. Shorten it."
-                )
-        return sentences
+        plan = Plan((Step(self.tower.graph),), tuple(self._graph.inputs), tuple(self._graph.outputs))
+        encoded = np.empty((len(sentences), self._width), np.float32)
+        if self.tower.padding is None:
+            for each in pack(sentences):
+                encoded[each.sentences] = lane.run(plan, *each.inputs)[0][each.ends]
+        else:
+            for index, sentence in enumerate(sentences):
+                tokens = np.full(self._graph.inputs["tokens"].shape, self.tower.padding, np.int32)
+                tokens[0, : len(sentence)] = sentence
+                encoded[index] = lane.run(plan, tokens)[0]
+        return average_templates(encoded, len(self._templates))
+
+    @property
+    def _width(self) -> int:
+        (output,) = self._graph.outputs.values()
+        return output.shape[1]
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -3,7 +3,7 @@
 import json
 import os
 import zipfile
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,25 +12,27 @@ import numpy as np
 
 from runtime.errors import PromptError
 
-VOCABULARY_FORMAT = 1
+VOCABULARY_FORMAT = 2
 _T = TypeVar("_T")
+_EMBEDDINGS = ("text_embeddings", "example_embeddings")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Vocabulary:
-    """Made by `Engine.vocabulary`. Any Engine with the same CLIP weights can use it, from any thread.
+    """Made by `Engine.vocabulary`. Any Engine can use it, from any thread.
 
-    `names` is the caller's list, which class ids index. The other fields have a row for each of the C
-    distinct classes: a repeated class is reported under its first name.
+    `names` is the caller's list, which class ids index. The other fields have a row for each of the C distinct
+    classes: a repeated class is reported under its first name. Embeddings (C, D) are kept under the digest of the
+    model that made them, with a row of zeros where that model had nothing to encode. An Engine adds the text
+    embeddings that its own models lack.
     """
 
     names: tuple[str, ...]
     ids: np.ndarray  # (C,) each row's position in `names`
     phrases: tuple[tuple[str, ...], ...]
-    words: np.ndarray  # (C, D) the phrases' embedding; zero for a class without text
-    looks: np.ndarray  # (C, D) the examples' mean region embedding, or (0, D) if no class has examples
-    model: str  # a digest of the CLIP weights
-    _derived: dict[Hashable, Any] = field(default_factory=dict)
+    text_embeddings: dict[str, np.ndarray] = field(default_factory=dict)
+    example_embeddings: dict[str, np.ndarray] = field(default_factory=dict)
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
         return len(self.names)
@@ -42,6 +44,12 @@ class Vocabulary:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_derived": {}}
 
+    @property
+    def has_examples(self) -> np.ndarray:
+        """(C,) bool: the class was given examples."""
+        shown = [each.any(1) for each in self.example_embeddings.values()]
+        return np.any([np.zeros(len(self.ids), bool), *shown], 0)
+
     def derived(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """What a stage computes from this vocabulary, made once for each key."""
         if key not in self._derived:
@@ -49,10 +57,11 @@ class Vocabulary:
         return self._derived[key]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        header = {"format": VOCABULARY_FORMAT, "model": self.model, "names": self.names, "phrases": self.phrases}
+        header = {"format": VOCABULARY_FORMAT, "names": self.names, "phrases": self.phrases}
+        arrays = {f"{kind}.{model}": each for kind in _EMBEDDINGS for model, each in getattr(self, kind).copy().items()}
         partial = Path(f"{os.fspath(path)}.partial")
         with partial.open("wb") as file:
-            np.savez(file, header=json.dumps(header).encode(), ids=self.ids, words=self.words, looks=self.looks)
+            np.savez(file, header=json.dumps(header).encode(), ids=self.ids, **arrays)
         partial.replace(path)
 
     @classmethod
@@ -61,9 +70,18 @@ class Vocabulary:
             with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
                 header = json.loads(stored["header"].item())
                 if header["format"] <= VOCABULARY_FORMAT:
-                    phrases = tuple(map(tuple, header["phrases"]))
-                    names, model = tuple(header["names"]), header["model"]
-                    return cls(names, stored["ids"], phrases, stored["words"], stored["looks"], model)
+                    arrays = _from_format_1(header, stored) if header["format"] == 1 else dict(stored)
+                    embeddings = [_by_model(arrays, kind) for kind in _EMBEDDINGS]
+                    return cls(tuple(header["names"]), stored["ids"], tuple(map(tuple, header["phrases"])), *embeddings)
         except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise PromptError(f"Cannot load {path} as a vocabulary ({error}). Save it again.") from error
         raise PromptError(f"{path} was saved by a newer ovdet. Upgrade ovdet to load it.")
+
+
+def _by_model(arrays: Mapping[str, np.ndarray], kind: str) -> dict[str, np.ndarray]:
+    return {name.partition(".")[2]: each for name, each in arrays.items() if name.startswith(kind) and len(each)}
+
+
+def _from_format_1(header: dict[str, Any], stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Format 1 held the embeddings of one model."""
+    return {f"{kind}.{header['model']}": stored[old] for kind, old in zip(_EMBEDDINGS, ("words", "looks"), strict=True)}

@@ -12,7 +12,8 @@ from torch.nn import functional
 from torchvision.ops import roi_align
 
 from export.checkpoints import fetch, load_pretrained
-from export.convert import save, to_onnx
+from export.convert import to_onnx
+from export.storage import save
 from export.engines import build_engine
 from export.half import to_half
 from export.models.backbone import Backbone, load_clip

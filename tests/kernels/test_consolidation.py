@@ -50,8 +50,9 @@ def test_centre_clustering_averages_by_score_and_keeps_noise_points():
 
 def test_a_partner_has_the_class_and_the_best_mix_of_overlap_and_score():
     others = [[0, 0, 10, 10], [0, 0, 10, 9], [0, 0, 10, 10], [0, 0, 10, 4]]
-    chosen = partners([[0, 0, 10, 10]] * 2, [0, 2], others, [0.1, 0.5, 0.9, 1], [0, 0, 1, 0], 0.5)
+    chosen, overlaps = partners([[0, 0, 10, 10]] * 2, [0, 2], others, [0.1, 0.5, 0.9, 1], [0, 0, 1, 0], 0.5)
     assert chosen.tolist() == [1, -1]
+    assert overlaps.tolist() == [pairwise_iou([[0, 0, 10, 10]], others)[0, 1], 0]
 
 
 def test_empty_and_mismatched_input():

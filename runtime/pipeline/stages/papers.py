@@ -1,63 +1,70 @@
 """The two papers' own recipes, as stages. They are for comparison: the presets score better and run faster."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from box_kernels import bcc_centres, nms, srm_minmax
+from box_kernels import bcc_centres, nms, sigmoid
 from runtime.backends.contract import Plan, Step
-from runtime.bundle.shapes import LOGIT_SCALE
-from runtime.pipeline.frame import Candidates, Frame
-from runtime.pipeline.scoring import sigmoid
-from runtime.pipeline.stages.regions import embed, known_classes, propose
+from runtime.bundle.settings import ClipSettings, SourceSettings
+from runtime.pipeline.candidates import Candidates
+from runtime.pipeline.frame import Frame
+from runtime.pipeline.models import Models
+from runtime.pipeline.stage import Stage
+from runtime.pipeline.stages.clip import embed, run_backbone
 from runtime.pipeline.stages.relabel import crop_logits
-from runtime.pipeline.stages.segment import refined_boxes, segment
-
-DUCE_TEMPLATES = ("this is a photo of a {}",)
+from runtime.vocabulary.vocabulary import Vocabulary
 
 
-@dataclass(frozen=True)
-class DuceRegions:
+class DuceRegions(Stage, frozen=True, kw_only=True):
     """Each proposal takes its best class under a softmax over the prompts and "background". No objectness."""
 
+    templates: tuple[str, ...]  # the preset's, for the word "background"
     proposals: int = 250
-    parts = ("text", "rpn")
+    writes: str = "regions"
 
-    def __call__(self, frame: Frame, found: Candidates) -> Candidates:
-        boxes = propose(frame)[: self.proposals]
-        background = frame.models.text("text", DUCE_TEMPLATES).classes(frame.lane, [["background"]])
-        logits = LOGIT_SCALE * embed(frame, boxes) @ np.concatenate([frame.vocabulary.words, background]).T
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return "text", "rpn"
+
+    def embeddings(self, models: Models, vocabulary: Vocabulary) -> tuple[str, ...]:
+        return ("text",)
+
+    def serves(self, models: Models, vocabulary: Vocabulary) -> np.ndarray:
+        return models.reads(vocabulary, "text")
+
+    def __call__(self, frame: Frame, *_: Candidates) -> Candidates:
+        boxes, settings = run_backbone(frame)[: self.proposals], frame.models.bundle.settings("text", ClipSettings)
+        background = frame.models.text("text", self.templates).classes(frame.lane, [["background"]])
+        words = np.concatenate([frame.vocabulary.text_embeddings[settings.text.model], background])
+        logits = settings.logit_scale * embed(frame, boxes) @ words.T
         scores, rows = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1), logits.argmax(1)
         kept = rows < len(frame.vocabulary.ids)
-        return found.with_source(boxes[kept], scores[kept], rows[kept], np.zeros(kept.sum(), bool))
+        return Candidates.of(boxes[kept], scores[kept], rows[kept], False)
 
 
-@dataclass(frozen=True)
-class CentreClusters:
+class CentreClusters(Stage, frozen=True, kw_only=True):
     """DUCE's BCC; see `box_kernels.bcc_centres`."""
 
     eps: float = 35.0
     min_samples: int = 5
-    parts = ()
+    writes: str = "clusters"
 
-    def __call__(self, frame: Frame, found: Candidates) -> Candidates:
-        clusters = bcc_centres(found.boxes, found.scores, found.rows, eps=self.eps, min_samples=self.min_samples)
-        return found.take(clusters.best)._replace(boxes=clusters.boxes, scores=clusters.scores)
+    def __call__(self, frame: Frame, *inputs: Candidates) -> Candidates:
+        (found,) = inputs
+        return found.merged(bcc_centres(*found[:3], eps=self.eps, min_samples=self.min_samples))
 
 
-@dataclass(frozen=True)
-class Suppress:
+class Suppress(Stage, frozen=True, kw_only=True):
     """Plain NMS within each class."""
 
     iou: float = 0.5
-    parts = ()
+    writes: str = "objects"
 
-    def __call__(self, frame: Frame, found: Candidates) -> Candidates:
+    def __call__(self, frame: Frame, *inputs: Candidates) -> Candidates:
+        found = Candidates.concatenate(*inputs)
         return found.take(nms(found.boxes, found.scores, self.iou, found.rows))
 
 
-@dataclass(frozen=True)
-class KnownAndBackground:
+class KnownAndBackground(Stage, frozen=True, kw_only=True):
     """The cooperative paper's first two steps.
 
     A box whose likeliest outcome is a known class keeps that class and score. With `label`, every other box
@@ -65,33 +72,28 @@ class KnownAndBackground:
     """
 
     label: bool = True
-    parts = ("text", "rpn", "detector", "crops")
+    writes: str = "labelled"
 
-    def __call__(self, frame: Frame, found: Candidates) -> Candidates:
-        graph, known = frame.graph("detector"), known_classes(frame, "detector")
-        outputs = tuple(frame.models.bundle.part("detector").info["paper_outputs"])
-        canvas = frame.canvas(graph)
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return "detector", "crops"
+
+    def serves(self, models: Models, vocabulary: Vocabulary) -> np.ndarray:
+        return models.reads(vocabulary, "crops")
+
+    def __call__(self, frame: Frame, *_: Candidates) -> Candidates:
+        graph, trained = frame.graph("detector"), frame.models.trained(frame.vocabulary, "detector")
+        outputs, canvas = frame.models.bundle.settings("detector", SourceSettings).paper_outputs, frame.canvas(graph)
         results = frame.lane.run(Plan((Step(graph),), ("pixels",), outputs), canvas.pixels)
-        boxes, objectness, trained = (each[results[0].any(1)] for each in results)  # without the empty rows
-        boxes, scores = frame.clip(boxes * canvas.extent), trained.max(1)
-        row_of = np.full(trained.shape[1], -1)
-        row_of[known.columns] = np.repeat(known.rows, np.diff(known.starts, append=len(known.columns)))
-        rows = np.where(scores > 1 - objectness[:, 0], row_of[trained.argmax(1)], -1)
+        boxes, objectness, own = (each[results[0].any(1)] for each in results)  # without the empty rows
+        boxes, scores = frame.placed(boxes, canvas.extent), own.max(1)
+        row_of, runs = np.full(own.shape[1], -1), np.diff(trained.starts, append=len(trained.columns))
+        row_of[trained.columns] = np.repeat(np.flatnonzero(trained.mask), runs)
+        rows = np.where(scores > 1 - objectness[:, 0], row_of[own.argmax(1)], -1)
         is_known = rows >= 0
         if self.label and not is_known.all():
-            logits = crop_logits(frame, boxes[~is_known], np.arange(len(frame.vocabulary.ids)))
-            rows[~is_known], scores[~is_known] = logits.argmax(1), sigmoid(logits.max(1))
-        return found.with_source(*(each[rows >= 0] for each in (boxes, scores, rows, is_known)))
-
-
-@dataclass(frozen=True)
-class SegmentAll:
-    """The cooperative paper's last step: every box spans its mask, and with `srm` is rescored by min-max SRM."""
-
-    srm: bool = True
-    parts = ("sam",)
-
-    def __call__(self, frame: Frame, found: Candidates) -> Candidates:
-        patches, quality = segment(frame, found.boxes)
-        scores = srm_minmax(found.scores, quality) if self.srm else found.scores
-        return found._replace(boxes=refined_boxes(frame, found.boxes, patches, weight=1.0), scores=scores)
+            readable = np.flatnonzero(self.serves(frame.models, frame.vocabulary))
+            if len(readable):
+                logits = crop_logits(frame, boxes[~is_known], readable)
+                rows[~is_known], scores[~is_known] = readable[logits.argmax(1)], sigmoid(logits.max(1))
+        return Candidates.of(*(each[rows >= 0] for each in (boxes, scores, rows, is_known)))

@@ -1,65 +1,73 @@
 """A second opinion from the crop labeller, on the few boxes where it can change the answer."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from box_kernels import leaders
+from box_kernels import leaders, logit
 from runtime.backends.contract import Plan, Step
-from runtime.pipeline.frame import Candidates, Frame
-from runtime.pipeline.scoring import fitted, logit, sigmoid
+from runtime.bundle.settings import CropSettings
+from runtime.pipeline.candidates import Candidates
+from runtime.pipeline.frame import Frame
+from runtime.pipeline.stage import Evidence, Formula, ScoredStage
 
 _ENCODE = Plan((Step("crop_image"),), ("pixels",), ("crop_embedding",))
 _SAME_OBJECT = 0.7
+LEAD = "crop lead"  # the one feature that depends on the other prompts; it is 0 for a class that is asked alone
 
 
 def crop_logits(frame: Frame, boxes: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """The labeller's logits (N, C) of each box's crop against the vocabulary's `rows`."""
-    bundle = frame.models.bundle
-    size, info = bundle.graph("crop_image").inputs["pixels"].shape[0], bundle.part("crops").info
+    models = frame.models
+    size, settings = (
+        models.bundle.graph("crop_image").inputs["pixels"].shape[0],
+        models.bundle.settings("crops", CropSettings),
+    )
     crops = np.concatenate([frame.lane.run(_ENCODE, frame.picture.resized((size, size), box))[0] for box in boxes])
-    words = frame.models.text("crops").classes(frame.lane, [frame.vocabulary.phrases[row] for row in rows])
-    return info["scale"] * np.einsum("nd,cd->nc", crops, words) + info["bias"]
+    phrases = models.readable(frame.vocabulary, "crops")
+    words = models.text("crops").classes(frame.lane, [phrases[row] for row in rows])
+    return settings.scale * np.einsum("nd,cd->nc", crops, words) + settings.bias
 
 
-@dataclass(frozen=True)
-class Relabel:
-    """Rescores the best `labels` open-class candidates of each of the best `crops` objects.
+class Relabel(ScoredStage, frozen=True, kw_only=True):
+    """Rescores the best `labels` untrained candidates of each of the best `crops` objects.
 
-    Known classes already have a better judge, and an object under `floor` could not rise far enough to matter.
+    Trained classes already have a better judge, and an object under `floor` could not rise far enough to matter. The
+    features are the logit so far, the labeller's logit, and how far that is behind the crop's best label.
     """
 
     crops: int = 8
     labels: int = 8
     floor: float = 0.01
-    parts = ("crops",)
+    veto: bool = False  # whether it may pull down a candidate that the earlier stages were sure of
+    writes: str = "relabelled"
 
-    def __call__(self, frame: Frame, found: Candidates) -> Candidates:
-        found = found.best()
-        chosen, features = self.evidence(frame, found)
-        weights = np.array(fitted()["crops"], np.float32)
-        found.scores[chosen] = sigmoid((features * weights[:-1]).sum(1) + weights[-1])
-        return found
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return ("crops",)
 
-    def evidence(self, frame: Frame, found: Candidates) -> tuple[np.ndarray, np.ndarray]:
-        """The indices (N,) of the candidates to rescore, which must be sorted, and their features (N, 3).
+    @property
+    def formulas(self) -> dict[str, Formula]:
+        formulas = {"crops": Formula({"before": 1, "crop": 0, LEAD: 0.3}, ("crops",), trained=False)}
+        return formulas if self.veto else formulas | {"crops.before": Formula({"before": 1}, ("crops",), False, True)}
 
-        The features are the logit so far, the labeller's logit, and how far that is behind the crop's best label.
-        """
-        looks, written = frame.vocabulary.looks, ~found.known
-        if len(looks):  # the labeller has not seen the examples
-            written &= ~looks[found.rows].any(1)
-        chosen = np.flatnonzero(written)
+    def evidence(self, frame: Frame, *inputs: Candidates) -> Evidence:
+        found = inputs[0].best()
+        judged = frame.models.reads(frame.vocabulary, "crops")
+        chosen = np.flatnonzero(~found.trained & judged[found.rows])
         objects, which = np.unique(
             leaders(found.boxes[chosen], found.scores[chosen], _SAME_OBJECT), return_inverse=True
         )
         best = found.take(chosen[objects[: self.crops]])
         boxes = best.boxes[best.scores >= self.floor]
         if len(boxes) == 0:
-            return chosen[:0], np.empty((0, 3), np.float32)
+            return Evidence(found, {}, {})
         kept = np.concatenate([np.flatnonzero(which == crop)[: self.labels] for crop in range(len(boxes))])
         chosen, which = chosen[kept], which[kept]
         rows, columns = np.unique(found.rows[chosen], return_inverse=True)
         logits = crop_logits(frame, boxes, rows)[which, columns]
         top = np.array([logits[which == crop].max() for crop in range(len(boxes))])
-        return chosen, np.stack([logit(found.scores[chosen]), logits, logits - top[which]], 1)
+        crop, lead = np.zeros((2, len(found.rows)), np.float32)
+        crop[chosen], lead[chosen] = logits, logits - top[which]
+        applies = np.isin(np.arange(len(crop)), chosen)
+        return Evidence(
+            found, {"before": logit(found.scores), "crop": crop, LEAD: lead}, dict.fromkeys(self.formulas, applies)
+        )

@@ -1,13 +1,15 @@
 """SAM: masks for boxes, and the boxes and scores that the masks suggest."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
-from box_kernels import leaders, srm
+from box_kernels import leaders, srm, srm_minmax
 from runtime.backends.contract import Plan, Step
-from runtime.pipeline.frame import Candidates, Frame
+from runtime.bundle.settings import SamSettings
+from runtime.pipeline.candidates import Candidates
+from runtime.pipeline.frame import Frame
+from runtime.pipeline.stage import Stage
 from runtime.results.masks import Patch
 
 _ENCODE = Plan((Step("sam_encoder"),), ("pixels",), ())
@@ -21,8 +23,8 @@ def segment(frame: Frame, boxes: np.ndarray) -> tuple[list[Patch], np.ndarray]:
     """The mask of each box (N, 4), and SAM's estimate (N,) of its IoU. The picture is encoded once."""
     if len(boxes) == 0:
         return [], np.empty(0, np.float32)
-    bundle = frame.models.bundle
-    canvas = frame.canvas("sam_encoder", bundle.part("sam").info["stretch"])
+    bundle, settings = frame.models.bundle, frame.models.bundle.settings("sam", SamSettings)
+    canvas = frame.canvas("sam_encoder", settings.stretch)
     if not frame.segmenting:
         frame.lane.run(_ENCODE, canvas.pixels)
         frame.segmenting = True
@@ -33,7 +35,7 @@ def segment(frame: Frame, boxes: np.ndarray) -> tuple[list[Patch], np.ndarray]:
         prompts = boxes[distinct[start : start + batch]]
         logits, estimates = frame.lane.run(_DECODE, np.resize(prompts / canvas.extent, (batch, 4)))
         for index, box in enumerate(prompts):
-            chosen = choose_mask(logits[:, index], estimates[:, index], bundle.part("sam").info["stability"])
+            chosen = choose_mask(logits[:, index], estimates[:, index], settings.stability)
             patches.append(_near(logits[chosen, index], box, canvas.extent))
             quality.append(estimates[chosen, index])
     return [patches[index] for index in which], np.array(quality, np.float32)[which]
@@ -58,23 +60,33 @@ def _near(grid: np.ndarray, box: np.ndarray, extent: np.ndarray) -> Patch:
 def refined_boxes(frame: Frame, boxes: np.ndarray, patches: list[Patch], weight: float = _MASK_WEIGHT) -> np.ndarray:
     """Move each box `weight` of the way to the box that spans its mask. An empty mask leaves its box alone."""
     spans = [box if (span := patch.box()) is None else span for box, patch in zip(boxes, patches, strict=True)]
-    return boxes + weight * (frame.clip(np.array(spans, np.float32).reshape(-1, 4)) - boxes)
+    return boxes + weight * (frame.clamp(np.array(spans, np.float32).reshape(-1, 4)) - boxes)
 
 
-@dataclass(frozen=True)
-class Refine:
+Srm = Literal["none", "ratio", "min-max"]
+
+
+def rescored(scores: np.ndarray, quality: np.ndarray, rule: Srm) -> np.ndarray:
+    """Scores weighed by their masks' quality: by `box_kernels.srm`, by the published `srm_minmax`, or not at all."""
+    return scores if rule == "none" else {"ratio": srm, "min-max": srm_minmax}[rule](scores, quality)
+
+
+class Refine(Stage, frozen=True, kw_only=True):
     """Refines the boxes and scores (SRM) of the best `count` candidates that score at least `floor`."""
 
     count: int = 16
     floor: float = 0.1
-    srm: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = field(default=srm, repr=False)
-    parts = ("sam",)
+    srm: Srm = "ratio"
+    mask_weight: float = _MASK_WEIGHT
+    writes: str = "refined"
 
-    def __call__(self, frame: Frame, found: Candidates) -> Candidates:
-        found = found.best()
-        count = min(self.count, int((found.scores >= self.floor).sum()))
-        patches, quality = segment(frame, found.boxes[:count])
-        found.boxes[:count] = refined_boxes(frame, found.boxes[:count], patches)
-        if self.srm:
-            found.scores[:count] = self.srm(found.scores[:count], quality)
-        return found
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return ("sam",)
+
+    def __call__(self, frame: Frame, *inputs: Candidates) -> Candidates:
+        found = Candidates.concatenate(*inputs).best()
+        best = slice(min(self.count, int((found.scores >= self.floor).sum())))
+        patches, quality = segment(frame, found.boxes[best])
+        boxes = refined_boxes(frame, found.boxes[best], patches, self.mask_weight)
+        return found.updated(best, boxes=boxes, scores=rescored(found.scores[best], quality, self.srm))

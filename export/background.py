@@ -1,20 +1,15 @@
 """The built-in background vocabulary: common things and surfaces that every prompt is weighed against."""
 
 import re
-from importlib.resources import files
-from typing import NamedTuple
+from pathlib import Path
 
+from runtime.bundle.settings import Background
 
-class Background(NamedTuple):
-    """B entries. A bundle keeps its own copy, in the order of its embeddings."""
-
-    groups: list[list[str]]  # each entry's names, which mean exactly the same
-    kinds: list[list[str]]  # the wider words that cover each entry, such as "animal"
-    things: list[bool]  # whether each entry is an object, not a surface, scene or part
+BACKGROUND = Path(__file__).parent / "assets" / "background.txt"
 
 
 def read_background() -> Background:
-    text = re.sub(r"(?m)^#.*$", "", (files("runtime") / "data" / "background.txt").read_text("utf-8"))
+    text = re.sub(r"(?m)^#.*$", "", BACKGROUND.read_text("utf-8"))
     background = Background([], [], [])
     for mark, heading, entries in re.findall(r"\[(~?)(.*?)\]([^[]*)", text):
         for entry in entries.split(","):

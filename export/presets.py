@@ -1,0 +1,76 @@
+"""The presets that a build writes into a bundle's manifest."""
+
+from export.options import BuildOptions
+from runtime.pipeline.presets import Preset
+from runtime.pipeline.stages import (
+    AnyStage,
+    CentreClusters,
+    ClipOpinion,
+    Consolidate,
+    Detector,
+    DuceRegions,
+    Grounding,
+    Join,
+    KnownAndBackground,
+    Owl,
+    Refine,
+    Regions,
+    Relabel,
+    Suppress,
+)
+from runtime.pipeline.stages.join import Source
+
+_DUCE_TEMPLATES = ("this is a photo of a {}",)
+_OWL = Source("owl", floor=-6, box_weight=0.4, alone=True)
+_DETECTOR = Source("detector", floor=-4, box_weight=1, classes="trained", alone=True)
+_CLIP = Source("clip", floor=-10, classes="untrained")
+_JOINED_IOU = 0.65
+
+
+def make_presets(options: BuildOptions, parts: set[str]) -> dict[str, Preset]:
+    """Every preset. `parts` are the ones that the bundle has, of which a preset may use more than it needs."""
+    size, large = round(1.2 * options.size), 2 * options.size
+    rpn = (Regions(), Consolidate(reads=("rpn",)))
+    # What the open detector cannot serve goes to CLIP and the RPN head, if the bundle has them.
+    fallback = [Regions(besides=("owl",))] * ("rpn" in parts)
+    fast: tuple[AnyStage, ...] = (
+        Owl(graph="owl_small"),
+        Join(name="fast", reads=("owl",), sources=(Source("owl", floor=-16, box_weight=1),), judge="owl"),
+        *fallback,
+        Consolidate(reads=("joined", *(each.writes for each in fallback))),
+    )
+    mirrored: dict[AnyStage, Source] = {
+        Owl(graph="owl_large", mirrored=True, writes="owl mirrored"): Source("owl", -6, _OWL.box_weight),
+        Detector(mirrored=True, writes="detector mirrored"): Source("detector", -4, _DETECTOR.box_weight, "trained"),
+    }
+    grounding = [Grounding(reads=("joined",))] * ("grounding" in parts)
+    accurate: tuple[AnyStage, ...] = (
+        *_joined("accurate", "owl_large", mirrored, grounding),
+        Relabel(reads=("objects",), crops=10),
+        Refine(reads=("relabelled",)),
+    )
+    duce = DuceRegions(templates=_DUCE_TEMPLATES), CentreClusters(reads=("regions",)), Suppress(reads=("clusters",))
+    open_detector = Grounding(captions=None) if grounding else Owl(graph="owl_large", count=300)
+    every_box = Refine(reads=("labelled", open_detector.writes), count=10**6, floor=0, srm="min-max", mask_weight=1)
+    presets = (
+        Preset("fast", rpn, options.size) if options.own_clip else Preset("fast", fast, size),
+        Preset("balanced", _joined("balanced", "owl_medium", {}, []), size),
+        Preset("accurate", accurate, large),
+        Preset("rpn", rpn, options.size),
+        Preset("duce", duce, options.size, threshold=0, templates=_DUCE_TEMPLATES),
+        Preset("cooperative", (KnownAndBackground(), open_detector, every_box), large, threshold=0),
+    )
+    return {preset.name: preset for preset in presets}
+
+
+def _joined(name: str, graph: str, more: dict[AnyStage, Source], unjoined: list[Grounding]) -> tuple[AnyStage, ...]:
+    """The open detector, joined with the closed-set detector, with CLIP and with `more` sources."""
+    sources: dict[AnyStage, Source] = {
+        Owl(graph=graph): _OWL,
+        Detector(): _DETECTOR,
+        ClipOpinion(reads=("owl",)): _CLIP,
+        **more,
+    }
+    join = Join(name=name, reads=tuple(each.writes for each in sources), sources=(*sources.values(),), judge="detector")
+    others: tuple[AnyStage, ...] = Regions(besides=("owl", "detector")), *unjoined
+    return *sources, join, *others, Consolidate(reads=("joined", *(each.writes for each in others)), iou=_JOINED_IOU)

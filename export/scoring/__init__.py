@@ -1,0 +1,1 @@
+"""Fitting the weights that turn the models' outputs into scores."""

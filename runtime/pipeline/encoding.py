@@ -1,0 +1,103 @@
+"""Classes -> a Vocabulary that holds what a preset's models need."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+
+from runtime.backends.contract import Lane
+from runtime.bundle.settings import TextSettings
+from runtime.errors import PromptError
+from runtime.media.images import read_image
+from runtime.pipeline.frame import Frame
+from runtime.pipeline.models import Models
+from runtime.pipeline.presets import Preset
+from runtime.pipeline.stages.clip import embed, run_backbone
+from runtime.vocabulary.language import other_script
+from runtime.vocabulary.prompts import Example, Wanted
+from runtime.vocabulary.vocabulary import Vocabulary
+
+_ADD_CLIP = "--preset balanced"
+
+
+def encode_classes(models: Models, preset: Preset, lane: Lane, classes: Sequence[Wanted]) -> Vocabulary:
+    """A vocabulary with its examples embedded. `prepare` adds the text."""
+    first: dict[object, int] = {}
+    for position, each in enumerate(classes):
+        first.setdefault(position if each.examples else frozenset(each.phrases), position)
+    distinct = [classes[position] for position in first.values()]
+    names, phrases = tuple(str(each.name) for each in classes), tuple(each.phrases for each in distinct)
+    vocabulary = Vocabulary(names, np.array(list(first.values())), phrases)
+    for row, each in enumerate(distinct):
+        for example in each.examples:
+            if "rpn" not in preset.parts:
+                raise _refusal(models, preset, each.name, "has examples")
+            embedding = _embed_example(Frame(read_image(example.image), vocabulary, models, lane), example, each.name)
+            zeros = np.zeros((len(distinct), len(embedding)), np.float32)
+            examples = vocabulary.example_embeddings.setdefault(models.text("text").tower.model, zeros)
+            examples[row] += embedding / len(each.examples)
+    return vocabulary
+
+
+def prepare(
+    models: Models, preset: Preset, borrow_lane: Callable[[], AbstractContextManager[Lane]], vocabulary: Vocabulary
+) -> None:
+    """Add the text embeddings that the preset needs, or say which class it cannot serve and why."""
+    served = np.zeros(len(vocabulary.ids), bool)
+    for stage in preset.stages:
+        served |= stage.serves(models, vocabulary)
+    if not served.all():
+        row = int(served.argmin())
+        raise _refusal(
+            models, preset, vocabulary.names[vocabulary.ids[row]], _obstacle(models, preset, vocabulary, row)
+        )
+    for part in dict.fromkeys(part for stage in preset.stages for part in stage.embeddings(models, vocabulary)):
+        templates = preset.templates if part == "text" else ()
+        encoder = models.text(part, templates)
+        if encoder.tower.model not in vocabulary.text_embeddings:
+            with borrow_lane() as lane:
+                embeddings = encoder.classes(lane, models.readable(vocabulary, part, templates))
+            vocabulary.text_embeddings[encoder.tower.model] = embeddings
+
+
+def _obstacle(models: Models, preset: Preset, vocabulary: Vocabulary, row: int) -> str:
+    """Why no stage serves a class."""
+    towers = [models.text(part) for part in preset.parts if isinstance(models.bundle.part(part).settings, TextSettings)]
+    for phrase in vocabulary.phrases[row]:
+        if not any(each.reads(phrase) for each in towers):
+            if other_script(phrase) and all(each.tower.latin_only for each in towers):
+                return "is not in the Latin script"
+            return f"has too many tokens: with its template, the limit is {max(each.tower.limit for each in towers)}"
+    return "has examples that were embedded for another model"
+
+
+def _refusal(models: Models, preset: Preset, name: str, obstacle: str) -> PromptError:
+    fix = "Describe that class in another way, or choose another preset."
+    if "rpn" not in models.bundle.parts:
+        fix = f"Add CLIP, which reads more, with: {models.bundle.build_command(_ADD_CLIP)}"
+    return PromptError(f"The preset {preset.name!r} of this bundle cannot serve {name[:60]!r}, which {obstacle}. {fix}")
+
+
+def _embed_example(frame: Frame, example: Example, name: str) -> np.ndarray:
+    size = frame.picture.size
+    box = np.array((0, 0, *size) if example.box is None else example.box, np.float32)
+    if box.shape != (4,) or not (np.diff(frame.clamp(box).reshape(2, 2), axis=0) > 0).all():
+        raise PromptError(
+            f"The example of {name!r} has the box {box.tolist()}, which covers none of its {size[0]}x{size[1]} "
+            "image. Give x1, y1, x2, y2 in pixels."
+        )
+    run_backbone(frame)
+    return embed(frame, frame.clamp(box)[None])[0]
+
+
+def built_in_vocabulary(models: Models, count: int | None = None) -> Vocabulary:
+    """The first `count` objects among the background words, whose embeddings the bundle already holds."""
+    background = models.words.background
+    rows = np.flatnonzero(background.things)[:count]
+    names = tuple(background.groups[row][0] for row in rows)
+    embeddings = {
+        models.text(part).tower.model: models.lexicon(part).embeddings[rows]
+        for part in models.lexicon_parts
+        if models.lexicon(part).background == background
+    }
+    return Vocabulary(names, np.arange(len(rows)), tuple((name,) for name in names), embeddings)

@@ -1,0 +1,38 @@
+"""Candidates from the closed-set detector, for the classes that it was trained on."""
+
+import numpy as np
+
+from runtime.backends.contract import Plan, Step
+from runtime.pipeline.candidates import Candidates
+from runtime.pipeline.frame import Frame, unmirrored
+from runtime.pipeline.stage import Stage
+
+
+class Detector(Stage, frozen=True, kw_only=True):
+    """The best `count` pairs of a box and a class, with the network's own scores."""
+
+    mirrored: bool = False
+    count: int = 300
+    floor: float = 0.02  # the thousands of pairs below this change no AP
+    writes: str = "detector"
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return ("detector",)
+
+    def __call__(self, frame: Frame, *_: Candidates) -> Candidates:
+        rows = np.flatnonzero(frame.models.trained(frame.vocabulary, "detector").mask)
+        if len(rows) == 0:
+            return Candidates.none()
+        boxes, probabilities = detect(frame, self.mirrored)
+        found = Candidates.best_pairs(boxes, probabilities[:, rows], rows, self.count)
+        return found._replace(trained=np.ones_like(found.trained)).take(found.scores > self.floor)
+
+
+def detect(frame: Frame, mirrored: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The detector's boxes (R, 4) in the picture's pixels, and their probabilities (R, C) for the vocabulary."""
+    graph = frame.graph("detector")
+    canvas, plan = frame.canvas(graph), Plan((Step(graph),), ("pixels",), ("boxes", "objectness", "known"))
+    boxes, _, own = frame.lane.run(plan, canvas.pixels[:, ::-1] if mirrored else canvas.pixels)
+    boxes = frame.placed(unmirrored(boxes, 1) if mirrored else boxes, canvas.extent)
+    return boxes, frame.models.trained(frame.vocabulary, "detector").probabilities(own)

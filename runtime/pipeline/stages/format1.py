@@ -1,0 +1,53 @@
+"""How bundles of format 1, which have no open detector, join their sources. Only their presets name these stages."""
+
+import numpy as np
+
+from box_kernels import pairwise_iou, partners
+from runtime.pipeline.candidates import Candidates
+from runtime.pipeline.frame import Frame
+from runtime.pipeline.stage import Stage
+from runtime.pipeline.stages.detector import detect
+
+_SAME_OBJECT = 0.5
+_NO_SUPPORT = 0.02
+
+
+class Prefer(Stage, frozen=True, kw_only=True):
+    """Reads the RPN's candidates and the detector's. The detector alone answers for the classes it was trained on.
+
+    For the others, an RPN candidate hands its score to the detector's box of that object, if there is one.
+    """
+
+    def __call__(self, frame: Frame, *inputs: Candidates) -> Candidates:
+        rpn, own = inputs
+        rpn = rpn.take(~frame.models.trained(frame.vocabulary, "detector").mask[rpn.rows])
+        twins, _ = partners(rpn.boxes, rpn.rows, own.boxes, own.scores, own.rows, _SAME_OBJECT)
+        support = np.zeros_like(own.scores)
+        np.maximum.at(support, twins[twins >= 0], rpn.scores[twins >= 0])
+        return Candidates.concatenate(rpn.take(twins < 0), own._replace(scores=own.scores + support * (1 - own.scores)))
+
+
+class Mirror(Stage, frozen=True, kw_only=True):
+    """Averages the boxes of the detector's own everyday classes with their twins in the mirror image.
+
+    The twin's overlap times its probability gets `weight` in the score.
+    """
+
+    weight: float = 0.3
+
+    def __call__(self, frame: Frame, *inputs: Candidates) -> Candidates:
+        (found,), names = inputs, frame.models.words.first_name.keys()
+        suited = ~frame.models.trained(frame.vocabulary, "detector").also_open
+        everyday = [not names.isdisjoint(frame.vocabulary.phrases[row]) for row in found.rows]
+        chosen = np.flatnonzero(found.trained & suited[found.rows] & np.array(everyday, bool))
+        if len(chosen) == 0:
+            return found
+        own, (boxes, probabilities) = found.take(chosen), detect(frame, mirrored=True)
+        overlap = pairwise_iou(own.boxes, boxes)
+        support = (overlap > _SAME_OBJECT) * overlap * probabilities[:, own.rows].T
+        twins, support = boxes[support.argmax(1)], support.max(1).clip(_NO_SUPPORT)
+        return found.updated(
+            chosen,
+            boxes=own.boxes + (support > _NO_SUPPORT)[:, None] * (twins - own.boxes) / 2,
+            scores=own.scores ** (1 - self.weight) * support**self.weight,
+        )
