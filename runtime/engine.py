@@ -16,7 +16,7 @@ from runtime.backends import open_backend
 from runtime.backends.contract import Backend
 from runtime.bundle import Bundle, digest
 from runtime.bundle.leases import lease
-from runtime.errors import InputError, PromptError
+from runtime.errors import InputError
 from runtime.media.images import ImageLike, Picture, read_image
 from runtime.media.streaming import overlapped, owned_frames
 from runtime.pipeline.encoding import built_in_vocabulary, encode_classes, prepare
@@ -28,7 +28,7 @@ from runtime.pipeline.tiling import search_tiles, segment_tiles, tile_windows
 from runtime.pipeline.warm_up import warm_up
 from runtime.results.detections import Detections
 from runtime.results.masks import Masks
-from runtime.vocabulary.prompts import Prompts, clean, parse_prompts
+from runtime.vocabulary.prompts import Prompts, parse_prompts
 from runtime.vocabulary.vocabulary import Vocabulary
 
 Threshold = float | Mapping[str, float] | None
@@ -112,7 +112,7 @@ class Engine:
         array is in OpenCV's channel order, and `tile` also searches tiles of that many pixels, for small objects.
         """
         vocabulary = self.vocabulary(prompts)
-        floors = self._thresholds(vocabulary, threshold)
+        floors = self.thresholds(vocabulary, threshold)[vocabulary.ids]
         if not isinstance(max_detections, Integral) or max_detections < 1:
             raise InputError(f"max_detections must be a whole number from 1, not {max_detections!r}.")
         if tile is not None and (not isinstance(tile, Integral) or tile < _SMALLEST_TILE):
@@ -153,6 +153,15 @@ class Engine:
         """Borrow a lane for a picture, to run single stages on it."""
         with self._backend.lane() as lane:
             yield Frame(picture, vocabulary, self._models, lane)
+
+    def thresholds(self, vocabulary: Vocabulary, threshold: Threshold = None) -> np.ndarray:
+        """The lowest score that `detect` keeps for each of the vocabulary's names."""
+        if not isinstance(threshold, Mapping):
+            return np.full(len(vocabulary), _checked(self.preset.threshold if threshold is None else threshold))
+        floors = np.full(len(vocabulary), self.preset.threshold)
+        for name, value in threshold.items():
+            floors[vocabulary.named(name, "There is a threshold for")] = _checked(value)
+        return floors
 
     def trained_classes(self, prompts: Prompts | Vocabulary) -> set[str]:
         """The prompts that name a class which one of the preset's box sources was trained on."""
@@ -200,20 +209,6 @@ class Engine:
                 with self._lock:
                     self._recent[key] = vocabulary
         return vocabulary
-
-    def _thresholds(self, vocabulary: Vocabulary, threshold: Threshold) -> np.ndarray:
-        """The lowest score to keep for each of the vocabulary's rows."""
-        if not isinstance(threshold, Mapping):
-            return np.full(len(vocabulary.ids), _checked(self.preset.threshold if threshold is None else threshold))
-        names = vocabulary.derived(
-            "names", lambda: np.array([clean(vocabulary.names[each]) for each in vocabulary.ids])
-        )
-        floors = np.full(len(names), self.preset.threshold)
-        for name, value in threshold.items():
-            if not (chosen := names == clean(name)).any():
-                raise PromptError(f"There is a threshold for {name!r}, which is not one of the prompts.")
-            floors[chosen] = _checked(value)
-        return floors
 
 
 def _checked(threshold: object) -> float:

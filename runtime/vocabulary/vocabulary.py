@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from runtime.errors import PromptError
+from runtime.vocabulary.prompts import clean
 
 VOCABULARY_FORMAT = 2
 _T = TypeVar("_T")
@@ -49,6 +50,13 @@ class Vocabulary:
         """(C,) bool: the class was given examples."""
         shown = [each.any(1) for each in self.example_embeddings.values()]
         return np.any([np.zeros(len(self.ids), bool), *shown], 0)
+
+    def named(self, name: str, complaint: str) -> np.ndarray:
+        """Which of `names` (N,) are `name`, however it is spelled. With none, the error starts with `complaint`."""
+        chosen = self.derived("names", lambda: np.array(list(map(clean, self.names)))) == clean(name)
+        if not chosen.any():
+            raise PromptError(f"{complaint} {name!r}, which is not one of the prompts.")
+        return chosen
 
     def derived(self, key: Hashable, make: Callable[[], _T]) -> _T:
         """What a stage computes from this vocabulary, made once for each key."""
