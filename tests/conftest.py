@@ -17,11 +17,11 @@ os.environ["OVDET_CACHE"] = str(CACHE)
 
 
 def _built(**options):
-    from export.build import BuildOptions, build
-
     if os.environ.get("OVDET_TEST_NO_BUILD"):  # saves minutes while the graphs themselves are not being changed
         return options.get("out", CACHE / "bundle")
-    return build(BuildOptions(preset="accurate", **options)).folder
+    from export.build import build
+
+    return build(preset="accurate", **options).folder
 
 
 @pytest.fixture(scope="session")

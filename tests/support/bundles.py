@@ -2,10 +2,11 @@
 
 import json
 
+import msgspec
 import pytest
 
-from export.build import BuildOptions, build
 from runtime.bundle import Bundle
+from runtime.pipeline.presets import Preset
 
 
 def linked_copy(bundle, parent, edit=lambda manifest: None):
@@ -21,15 +22,31 @@ def linked_copy(bundle, parent, edit=lambda manifest: None):
 
 def with_part(bundle, parent, name, **options):
     """A copy of `bundle` in which the real build has made one part anew, with these options."""
-    copy = linked_copy(bundle, parent)
-    kept = Bundle.open(copy).parts
+    from export import build
+    from export.options import BuildOptions
+    from export.presets import make_presets
+
+    copy = Bundle.open(linked_copy(bundle, parent, lambda manifest: manifest["parts"].pop(name, None)))
+    graphs = {graph for each in make_presets(BuildOptions(), set()).values() for graph in each.graphs}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("export.build.wanted_parts", lambda _: [name])
-        built = build(BuildOptions(out=parent / "part", **options))
-    (copy / built.part(name).folder).symlink_to(built.folder / built.part(name).folder)
-    Bundle(copy, built.target, kept | built.parts).save()
-    return copy
+        patch.setattr(build, "wanted", lambda *_: ([name], graphs))
+        built = build.build(parent / "part", **options)
+    (copy.folder / built.part(name).folder).symlink_to(built.folder / built.part(name).folder)
+    built.parts.update(copy.parts)
+    built.manifest.unbuilt.clear()
+    build._describe(built, BuildOptions(), copy.manifest, {})
+    Bundle(copy.folder, built.manifest).save()
+    return copy.folder
 
 
 def keep_parts(*names):
-    return lambda manifest: manifest.update(parts={name: manifest["parts"][name] for name in names})
+    """An `edit` that drops the other parts, and the presets that need one of them."""
+
+    def edit(manifest):
+        manifest["parts"] = {name: manifest["parts"][name] for name in names}
+        for name, record in list(manifest["presets"].items()):
+            if not set(names) >= set(msgspec.convert(record, Preset).parts):
+                del manifest["presets"][name]
+                manifest["unbuilt"].append(name)
+
+    return edit
