@@ -1,9 +1,5 @@
-"""The same backbone and head as DUCE's authors would run them: open_clip, torchvision and scikit-learn.
+"""The `rpn` preset's backbone and head, as DUCE's authors would run them: open_clip, torchvision and scikit-learn."""
 
-`python -m benchmarks.baseline IMAGE NAME...` prints one result, for the start-up benchmark.
-"""
-
-import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -63,7 +59,3 @@ class Baseline:
                 box = np.average(boxes[members], 0, scores[members])
                 found.append((float(scores[members].max()), self.names[number], box))
         return sorted(found, key=lambda each: -each[0])
-
-
-if __name__ == "__main__":
-    print(Baseline(sys.argv[2:])(np.asarray(Image.open(sys.argv[1]).convert("RGB")))[0])

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections import defaultdict
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -11,7 +12,8 @@ import pytest
 from PIL import Image
 from skimage import data
 
-from export.build import BuildOptions, build
+from export.background import read_background
+from export.build import build
 from export.models.rpn import read_record
 from export.options import CLIP, HEAD
 from runtime import Engine
@@ -20,14 +22,20 @@ from runtime.bundle import Bundle
 from runtime.cache import cache_folder
 from runtime.datasets.coco import CocoSet
 from runtime.datasets.evaluation import unseen
-from runtime.vocabulary.background import read_background
+from runtime.pipeline.presets import choose_preset
 
 _TABLES = []
+_AP = defaultdict(lambda: defaultdict(dict))  # a folder of sets -> a row of the tables -> a set -> its AP
 
 
 def pytest_addoption(parser):
     add = parser.getgroup("ovdet").addoption
-    add("--data", action="append", default=[], help="A COCO-format folder, or a label file in one. Repeatable.")
+    add(
+        "--data",
+        action="append",
+        default=[],
+        help="A COCO-format folder, a label file in one, or a folder of such folders. Repeatable.",
+    )
     add("--images", type=int, help="Use only the first so many images of each set.")
     add("--examples", type=Path, help="A COCO-format folder to cut example prompts from.")
     add("--categories", type=Path, help="LVIS's categories as JSON, for the 1,203-class timings.")
@@ -39,7 +47,8 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     if "dataset" in metafunc.fixturenames:
-        paths = [Path(each) for each in metafunc.config.getoption("data")]
+        given = [Path(each) for each in metafunc.config.getoption("data")]
+        paths = [each for path in given for each in sorted(n.parent for n in path.glob("*/instances.json")) or [path]]
         metafunc.parametrize("dataset", paths, indirect=True, ids=[each.stem for each in paths], scope="session")
 
 
@@ -52,6 +61,18 @@ def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"\n{cpu_name()}, {platform.platform()}")
     for table in _TABLES:
         terminalreporter.write_line(table)
+    for folder, rows in _AP.items():
+        means = {name: own | {"mean": float(np.mean(list(own.values())))} for name, own in rows.items()}
+        terminalreporter.write_line(_table(f"AP on the sets in {folder.name}", means))
+
+
+def _table(title, rows):
+    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
+    lines = [["", *columns], ["---"] * (len(columns) + 1)]
+    for name, row in rows.items():
+        cells = (row.get(column, "") for column in columns)
+        lines.append([name, *(f"{each:.4g}" if isinstance(each, float) else str(each) for each in cells)])
+    return "\n".join([f"\n{title}\n", *(f"| {' | '.join(each)} |" for each in lines)])
 
 
 @pytest.fixture
@@ -59,12 +80,11 @@ def report(request):
     """Takes a title and rows, {name: {column: value}}, to print as a table when the run ends."""
 
     def add(title, rows):
-        columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-        lines = [["", *columns], ["---"] * (len(columns) + 1)]
-        for name, row in rows.items():
-            cells = (row.get(column, "") for column in columns)
-            lines.append([name, *(f"{each:.4g}" if isinstance(each, float) else str(each) for each in cells)])
-        _TABLES.append("\n".join([f"\n{title} ({request.node.name})\n", *(f"| {' | '.join(n)} |" for n in lines)]))
+        _TABLES.append(_table(f"{title} ({request.node.name})", rows))
+        path = getattr(request.node, "callspec", None) and request.node.callspec.params.get("dataset")
+        if path and path.is_dir() and path.parent in map(Path, request.config.getoption("data")):
+            for name in (name for name, row in rows.items() if "AP" in row):
+                _AP[path.parent][name][path.name] = rows[name]["AP"]
 
     return add
 
@@ -72,12 +92,18 @@ def report(request):
 @pytest.fixture(scope="session")
 def bundle(pytestconfig):
     given = pytestconfig.getoption("bundle")
-    return given or build(BuildOptions("accurate", out=cache_folder() / "benchmarks/default")).folder
+    return given or build(cache_folder() / "benchmarks/default", preset="accurate").folder
 
 
 @pytest.fixture(scope="session")
 def backend(pytestconfig):
     return pytestconfig.getoption("backend")
+
+
+@pytest.fixture(scope="session")
+def presets(bundle):
+    opened = Bundle.open(bundle)
+    return {name: choose_preset(opened, name) for name in opened.manifest.presets}
 
 
 @pytest.fixture

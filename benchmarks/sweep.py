@@ -28,7 +28,7 @@ class _Picture(Picture):
 
 def _is_large(tensor: np.ndarray) -> bool:
     """Large float tensors pass between graphs unchanged, so their identity can stand for their content."""
-    return tensor.nbytes > 10**6 and tensor.dtype.kind == "f"
+    return tensor.nbytes > 400_000 and tensor.dtype.kind == "f"
 
 
 class Sweep:
@@ -50,9 +50,9 @@ class Sweep:
                     key = graph, *(id(each) if _is_large(each) else each.tobytes() for each in inputs.values())
                     if key not in answers:
                         answers[key] = run(inputs), inputs
-                    return [each if _is_large(each) else each.copy() for each in answers[key][0]]  # stages edit them
+                    return answers[key][0]
 
-                return run if graph == "match" else call
+                return run if graph.endswith("match") else call
 
         if issubclass(self._backend, HostBackend):
             self._backend = Remembering

@@ -2,49 +2,63 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
+from functools import cache
 
 import numpy as np
 import pytest
 from faster_coco_eval import mask as mask_tools
+from msgspec.structs import replace as replace_fields
 from PIL import Image
 
-from benchmarks.plots import plot_sizes
+from benchmarks.peers import OwlVit
 from benchmarks.sweep import Sweep
-from benchmarks.timing import MEDIAN, race
-from benchmarks.variants import compare, swapped
-from box_kernels import srm_minmax
-from export.build import BuildOptions, build
-from runtime import Engine, Example
+from benchmarks.variants import changed, compare, swapped, without
+from export.build import build
+from runtime import Example
 from runtime.cache import cache_folder
 from runtime.datasets import evaluation
 from runtime.datasets.coco import CocoSet, xywh
-from runtime.pipeline.frame import Frame
-from runtime.pipeline.stages import papers
-from runtime.pipeline.stages.consolidate import Consolidate
-from runtime.pipeline.stages.mirror import Mirror
-from runtime.pipeline.stages.regions import propose
-from runtime.pipeline.stages.segment import Refine
+from runtime.media.images import read_image
+from runtime.pipeline import stages
+
+NAMES = ("fast", "balanced", "accurate")
 
 
 class OneAtATime:
-    """Asks for each class alone, at the default threshold."""
+    """Asks for each class alone, at the default threshold.
+
+    With federated labels it asks for the untrained classes that an image was checked for, and counts smaller objects.
+    """
 
     def __init__(self, engine, dataset):
-        self.engine, self.fired, self.found = engine, [], []
-        self.classes = [engine.vocabulary({name: synonyms}) for name, synonyms in dataset.classes.items()]
+        self.engine, self.fired, self.found, self.side = engine, [], [], 32 if dataset.federated else 96
+        self.classes = [{name: synonyms} for name, synonyms in dataset.classes.items()]
+        self.vocabulary = cache(lambda number: engine.vocabulary(self.classes[number]))
+        self.asked = {image.id: range(len(self.classes)) for image in dataset.images}
+        if dataset.federated:
+            trained, categories = engine.trained_classes(dataset.classes), dataset.labels["categories"]
+            numbers = {each["id"]: n for n, each in enumerate(categories) if trained.isdisjoint(self.classes[n])}
+            absent = {each["id"]: each["neg_category_ids"] for each in dataset.labels["images"]}
+            for image in dataset.images:
+                checked = {*absent[image.id], *(categories[each]["id"] for each in image.class_ids)}
+                self.asked[image.id] = [numbers[each] for each in checked if each in numbers]
 
     def __call__(self, image, picture):
-        large = ((image.boxes[:, 2:] - image.boxes[:, :2]).prod(1) > 96**2) & ~image.crowd
-        for number, vocabulary in enumerate(self.classes):
-            found, own = self.engine.detect(picture, vocabulary), image.class_ids == number
+        large = ((image.boxes[:, 2:] - image.boxes[:, :2]).prod(1) > self.side**2) & ~image.crowd
+        for number in self.asked[image.id]:
+            found, own = self.engine.detect(picture, self.vocabulary(number)), image.class_ids == number
             if not own.any():
                 self.fired.append(len(found) > 0)
             elif (own & large).any():
                 self.found.append((evaluation.match(image, found.boxes, found.class_ids + number, 0.5) >= 0).any())
 
     def figures(self):
-        return {"absent classes that fire, %": 100 * np.mean(self.fired), "large found, %": 100 * np.mean(self.found)}
+        return {
+            "absent classes": len(self.fired),
+            "that fire, %": 100 * np.mean(self.fired),
+            f"classes with an object over {self.side} px": len(self.found),
+            "that are found, %": 100 * np.mean(self.found),
+        }
 
 
 class MaskOverlap:
@@ -66,36 +80,47 @@ class MaskOverlap:
                 self.overlaps.append(mask_tools.iou([found.masks.rle(index)], [true], [0])[0, 0])
 
 
-def test_presets(bundle, backend, dataset, report):
-    sweep, proposals = Sweep(bundle, backend), []
-    presets = {name: name for name in ("fast", "balanced", "accurate")}
-    presets |= {f"{name}, NMS for BCC": swapped(name, Consolidate, papers.Suppress()) for name in ("fast", "balanced")}
-    presets["accurate without the mirror"] = swapped("accurate", Mirror)
-    presets["accurate without SAM"] = swapped("accurate", Refine)
-    presets["accurate without SRM"] = swapped("accurate", Refine, Refine(srm=None))
-    presets["accurate, min-max SRM"] = swapped("accurate", Refine, Refine(srm=srm_minmax))
-    if not dataset.federated:
-        presets["DUCE without BCC"] = swapped("duce", papers.CentreClusters)
-        for eps in (5, 15, 25, 35, 50):
-            presets[f"DUCE, eps {eps}"] = swapped("duce", papers.CentreClusters, papers.CentreClusters(eps))
-    fast, masks = sweep.engine("fast"), MaskOverlap(sweep.engine("balanced"), dataset)
-    single = {
-        name: OneAtATime(sweep.engine(name), dataset) for name in ("fast", "balanced") if len(dataset.classes) <= 100
+def test_presets(bundle, backend, presets, dataset, report):
+    sweep, accurate = Sweep(bundle, backend), presets["accurate"]
+    variants = {name: name for name in NAMES} | {
+        "balanced, its open detector alone": replace_fields(
+            presets["balanced"], stages=(presets["balanced"].stages[0], stages.Consolidate(reads=("owl",)))
+        ),
+        "balanced, NMS for BCC": swapped(presets["balanced"], stages.Consolidate, stages.Suppress),
+        "accurate without the mirror": changed(
+            changed(accurate, stages.Owl, mirrored=False), stages.Detector, mirrored=False
+        ),
+        "accurate without SAM": without(accurate, stages.Refine),
+        "accurate without SAM or SigLIP": without(without(accurate, stages.Refine), stages.Relabel),
+        "accurate without SRM": changed(accurate, stages.Refine, srm="none"),
     }
-
-    def watch_proposals(_, picture):
-        with fast._backend.lane() as lane:
-            proposals.append(propose(Frame(picture, fast.vocabulary(), fast._models, lane)))
-
-    rows = compare(sweep, dataset, presets, watch_proposals, masks, *single.values())
-    if not dataset.federated:
-        rows |= papers_figures()
-    report("Accuracy", rows)
+    masks = MaskOverlap(sweep.engine("balanced"), dataset)
+    asks = dataset.federated or len(dataset.classes) == 80  # only these label every class, or say which are absent
+    single = {name: OneAtATime(sweep.engine(name), dataset) for name in NAMES[:2] if asks}
+    report("Accuracy", compare(sweep, dataset, variants, masks, *single.values()))
     others = {name: each.figures() for name, each in single.items()}
-    others.setdefault("fast", {})["recall of 300 proposals"] = evaluation.box_recall(dataset, proposals, 0.5)
     if masks.overlaps:
         others.setdefault("balanced", {}).update({"mask IoU": np.mean(masks.overlaps), "masks": len(masks.overlaps)})
-    report("One class at a time, proposals and masks", others)
+    if others:
+        report("One class at a time, and masks", others)
+
+
+def test_owl_vit(fast, dataset, tmp_path, report):
+    peer = OwlVit(tmp_path, dataset.classes)
+    results = [peer.detect(read_image(each.path).image, evaluation.most(dataset)) for each in dataset.images]
+    figures = evaluation.score(fast, dataset, results)
+    assert figures["AP"] > 0
+    report("The peer", {"OWL-ViT B/32": {name: each for name, each in figures.items() if "AP" in name}})
+
+
+def test_the_rpn_head(bundle, backend, presets, dataset, report):
+    """The `rpn` preset, and DUCE's recipe on the same head."""
+    variants = {"rpn": "rpn", "rpn, no person penalty": changed(presets["rpn"], stages.Regions, person_penalty=0)}
+    if len(dataset.classes) == 80:
+        variants["DUCE without BCC"] = without(presets["duce"], stages.CentreClusters)
+        variants |= {f"DUCE, eps {eps}": changed(presets["duce"], stages.CentreClusters, eps=eps) for eps in (15, 35)}
+    rows = compare(Sweep(bundle, backend), dataset, variants)
+    report("The RPN head", rows | (papers_figures() if len(rows) > 2 else {}))
 
 
 def papers_figures():
@@ -120,7 +145,7 @@ def test_tiles_on_mosaics(fast, dataset, report):
                 category = dataset.labels["categories"][class_id]["id"]
                 annotations.append({"image_id": number, "category_id": category, "bbox": xywh(box), "iscrowd": crowd})
         mosaics.append(replace(image, id=number))
-        for tile in (None, 1024, 768):
+        for tile in (0, 1024, 768):
             results[f"tile={tile}"].append(fast.detect(wall, dataset.classes, 0, tile=tile))
     labels = dataset.labels | {"images": [{"id": each.id} for each in mosaics], "annotations": annotations}
     walls = CocoSet(mosaics, dataset.classes, labels)
@@ -159,20 +184,5 @@ def test_prompts_by_example(bundle, backend, dataset, pytestconfig, report):
 
 @pytest.mark.long
 def test_full_precision(backend, dataset, report):
-    built = build(BuildOptions("accurate", out=cache_folder() / "benchmarks/fp32", precision="fp32"))
-    presets = {name: name for name in ("fast", "balanced", "accurate")}
-    report("Every graph in fp32", compare(Sweep(built.folder, backend), dataset, presets))
-
-
-@pytest.mark.long
-def test_canvas_sizes(bundle, backend, dataset, photo, report):
-    engines = {"640": Engine(bundle, "fast", backend)}
-    for size in (320, 480, 800):
-        built = build(BuildOptions("fast", out=cache_folder() / f"benchmarks/{size}", size=size, masks=False))
-        engines[str(size)] = Engine(built.folder, "fast", backend)
-    rows = race({size: partial(engines[size].detect, photo, dataset.classes) for size in sorted(engines)})
-    for size, row in rows.items():
-        row["AP"] = evaluation.evaluate(engines[size], dataset)["AP"]
-        assert row["AP"] > 0
-    path = plot_sizes({size: (row[MEDIAN], row["AP"]) for size, row in rows.items()})
-    report(f"fast by --size, plotted in {path}", rows)
+    built = build(cache_folder() / "benchmarks/fp32", precision="fp32", masks=False)
+    report("Every graph in fp32", compare(Sweep(built.folder, backend), dataset, {f"{n}, fp32": n for n in NAMES[:2]}))

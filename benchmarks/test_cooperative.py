@@ -2,7 +2,6 @@
 
 import time
 from collections import defaultdict
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -12,12 +11,12 @@ import pytest
 from benchmarks.cooperative_baseline import CooperativeBaseline
 from benchmarks.sweep import Sweep
 from benchmarks.timing import MEDIAN, against
-from benchmarks.variants import compare, swapped
+from benchmarks.variants import changed, compare, swapped, without
 from runtime import Engine
 from runtime.datasets import evaluation
 from runtime.media.images import read_image
-from runtime.pipeline.presets import PRESETS
-from runtime.pipeline.stages import papers, relabel
+from runtime.pipeline import stages
+from runtime.pipeline.stages import relabel
 
 pytestmark = pytest.mark.long
 
@@ -45,13 +44,18 @@ def test_accurate_against_the_recipe_in_pytorch(bundle, backend, dataset, report
     report(f"The same checkpoints on {len(photos)} images", against(rows, "the recipe"))
 
 
-def test_ablation(bundle, backend, dataset, report):
-    recipe = partial(swapped, "cooperative")
-    presets = {
-        "as published": "cooperative",
-        "without SAM": recipe(papers.SegmentAll),
-        "without SRM": recipe(papers.SegmentAll, papers.SegmentAll(srm=False)),
-        "without SAEG": replace(PRESETS["cooperative"], synonyms=False),
-        "without the labeller": recipe(papers.KnownAndBackground, papers.KnownAndBackground(label=False)),
+def test_ablation(bundle, backend, presets, dataset, report):
+    recipe = presets["cooperative"]
+    (open_detector,) = (type(each) for each in recipe.stages if type(each) in (stages.Owl, stages.Grounding))
+    variants = {
+        "as published": recipe,
+        "without SAM": swapped(recipe, stages.Refine, partial(stages.Suppress, iou=1)),
+        "without SRM": changed(recipe, stages.Refine, srm="none"),
+        "without SAEG": recipe,
+        "without the labeller": changed(recipe, stages.KnownAndBackground, label=False),
+        "without the open detector": without(recipe, open_detector),
+        "without the open detector or SAEG": without(recipe, open_detector),
     }
-    report("The cooperative paper's recipe", compare(Sweep(bundle, backend), dataset, presets))
+    first_names = {name: synonyms[:1] for name, synonyms in dataset.classes.items()}
+    classes = {name: first_names for name in variants if "SAEG" in name}
+    report("The cooperative paper's recipe", compare(Sweep(bundle, backend), dataset, variants, classes=classes))

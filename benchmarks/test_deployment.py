@@ -11,9 +11,15 @@ from PIL import Image
 
 from benchmarks.soak import soak
 from benchmarks.timing import against, race
+from export.checkpoints import fetch
+from export.options import OWL
 from runtime.media.writing import VideoWriter
 
 FRAMES = 80
+PIPELINE = """
+import sys, transformers
+detector = transformers.pipeline("zero-shot-object-detection", sys.argv[1])
+print(detector(sys.argv[2], candidate_labels=["a photo of a cup", "a photo of a spoon"]))"""
 
 
 def ovdet(bundle, backend, preset, *arguments):
@@ -24,10 +30,10 @@ def ovdet(bundle, backend, preset, *arguments):
 def test_start_up(bundle, backend, photo, tmp_path, report):
     Image.fromarray(photo).save(tmp_path / "photo.jpg")
     commands = {name: ovdet(bundle, backend, name, tmp_path / "photo.jpg") for name in ("fast", "balanced")}
-    commands["baseline"] = [sys.executable, "-m", "benchmarks.baseline", tmp_path / "photo.jpg", "cup", "spoon"]
+    commands["transformers"] = [sys.executable, "-c", PIPELINE, fetch(OWL), tmp_path / "photo.jpg"]
     calls = {name: partial(subprocess.check_output, command, text=True) for name, command in commands.items()}
     assert "cup" in calls["fast"]()
-    report("From process start to the first result, with warm caches", against(race(calls, 3), "baseline"))
+    report("From process start to the first result, with warm caches", against(race(calls, 3), "transformers"))
 
 
 def test_frame_rates(fast, bundle, backend, photo, tmp_path, report):
