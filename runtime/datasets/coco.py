@@ -15,7 +15,7 @@ from runtime.errors import InputError
 from runtime.media.images import image_size
 
 Record = dict[str, Any]
-_OVERHANG = 1.1  # how far past the stated size a carelessly drawn box may reach
+OVERHANG = 1.1  # how far past the stated size a carelessly drawn box may reach
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class CocoSet:
             content = _tidied(json.loads(path.read_bytes()))
             # LVIS v1 records have a URL in place of a file name.
             names = [each.get("file_name") or each["coco_url"].rsplit("/", 1)[-1] for each in content["images"]]
-            return cls(_images(content, find_photos(folder, path, names), rescale), _classes(content), content)
+            return cls.of(content, find_photos(folder, path, names), rescale=rescale)
         except InputError as error:
             raise InputError(f"Cannot use {path}: {error}") from error
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -62,6 +62,11 @@ class CocoSet:
                 f"Cannot read {path} as COCO-format labels ({type(error).__name__}: {error}). "
                 "Give a folder with the photos and a JSON file that lists images, annotations and categories."
             ) from error
+
+    @classmethod
+    def of(cls, labels: Record, photos: list[Path], *, rescale: bool = True) -> "CocoSet":
+        """The set that tidy COCO labels describe. `photos` has a path for each of their images."""
+        return cls(_images(labels, photos, rescale), _classes(labels), labels)
 
 
 def _tidied(content: Record) -> Record:
@@ -149,7 +154,7 @@ def _fit_to_photo(record: Record, annotations: list[Record], path: Path) -> bool
         return False
     turned = (stated[0] - stated[1]) * (size[0] - size[1]) < 0
     corners = np.array([each["bbox"] for each in annotations]).reshape(-1, 2, 2).sum(1)
-    if turned or (corners > np.multiply(stated, _OVERHANG)).any():
+    if turned or (corners > np.multiply(stated, OVERHANG)).any():
         raise InputError(
             f"it says that {path} is {stated[0]:g}x{stated[1]:g}, but the photo is {size[0]}x{size[1]} as displayed, "
             f"and {'is turned the other way' if turned else 'its boxes do not fit the stated size'}. "
