@@ -31,6 +31,10 @@ def to_onnx(spec: GraphSpec, inputs: dict[str, Tensor]) -> ir.Model:
     assert program is not None
     # With no size limit, everything that does not depend on the input is computed now.
     optimizer.optimize(program.model, input_size_limit=2**40, output_size_limit=2**40)
+    for node in program.model.graph:
+        # TensorRT knows this mode only by its older name, and takes "linear" for nearest. It is everybody's default.
+        if node.op_type == "GridSample" and node.attributes.get_string("mode") == "linear":
+            del node.attributes["mode"]
     return program.model
 
 
