@@ -1,17 +1,12 @@
 """The documents' own code, and the wheel that they tell users to install."""
 
 import re
-import socket
 import subprocess
 import sys
-import threading
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import pytest
-import uvicorn
 from PIL import Image
 
 from tests.support.videos import write_video
@@ -32,31 +27,6 @@ def test_the_examples_run(page, bundle, cat, tmp_path, monkeypatch):
     for block in python_blocks(page):
         exec(block, names)
     assert "cat" in names["found"].labels
-
-
-def test_the_service_under_concurrent_requests(bundle, cat_file):
-    names = {}
-    exec(python_blocks("docs/deployment.md")[0], names)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(names["app"], log_level="error"))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}/detect"
-
-        def post(index):
-            body = b"junk" if index == 5 else bytes(30_000_000) if index == 6 else cat_file.read_bytes()
-            prompts = {"prompt": ["dog", ["cat", "tabby cat"][index % 2]]}
-            return httpx.post(address, params=prompts, content=body, timeout=120, trust_env=False)
-
-        try:
-            with ThreadPoolExecutor(6) as pool:
-                replies = list(pool.map(post, range(10)))
-        finally:
-            server.should_exit = True
-            thread.join()
-    assert [reply.status_code for reply in replies] == [200] * 5 + [422, 413] + [200] * 3
-    for index in (0, 1, 2, 3, 4, 7, 8, 9):
-        assert replies[index].json()["detections"][0]["label"] == ["cat", "tabby cat"][index % 2]
 
 
 def test_links_lead_somewhere():

@@ -12,6 +12,7 @@ from runtime.cli.build import build
 from runtime.cli.detect import detect
 from runtime.cli.doctor import doctor
 from runtime.cli.evaluate import evaluate
+from runtime.cli.serve import serve
 from runtime.errors import OvdetError
 
 app = typer.Typer(
@@ -24,6 +25,7 @@ app = typer.Typer(
 app.command()(build)
 app.command()(detect)
 app.command("eval")(evaluate)
+app.command()(serve)
 app.command()(doctor)
 
 
