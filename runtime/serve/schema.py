@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 MAX_BYTES = 25_000_000
+MAX_HEAD_BYTES = 2**18  # the address and the headers
 MAX_PROMPTS = 256
 MAX_CHARACTERS = 300
 MAX_EXAMPLES = 16
@@ -34,7 +35,9 @@ class Options(BaseModel):
     vocabulary: str | None = Field(
         None, description="The name of one of the server's vocabularies, in place of prompts."
     )
-    threshold: _Texts = Field([], description="The lowest score: `NUMBER`, or `NAME=NUMBER` for one class.")
+    threshold: _Texts = Field(
+        [], max_length=MAX_PROMPTS + 1, description="The lowest score: `NUMBER`, or `NAME=NUMBER` for one class."
+    )
     max_detections: int = Field(100, ge=1, le=MAX_DETECTIONS, description=f"At most {MAX_MASKS} with masks.")
     masks: bool = Field(False, description="Add a mask to each detection.")
     tile: int | None = Field(None, description=f"Also search tiles of this many pixels, {MAX_TILES} at most.")

@@ -54,6 +54,8 @@ class Searcher:
         ).to_json()
 
     def _vocabulary(self, options: Options, images: Mapping[str, bytes]) -> Vocabulary:
+        if any("\N{REPLACEMENT CHARACTER}" in each for each in options.prompt + options.example):
+            raise PromptError("A prompt is not UTF-8. Percent-encode the query as UTF-8.")
         classes, fields = parse_classes(options.prompt, None, options.example)
         if unused := images.keys() - {"image", *map(str, fields)}:
             raise InputError(f"Nothing uses the file in the field {min(unused)!r}. Name it in `example`, or drop it.")

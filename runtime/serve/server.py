@@ -13,6 +13,7 @@ from runtime.engine import Engine
 from runtime.errors import InputError
 from runtime.serve.access import Access
 from runtime.serve.app import create_app
+from runtime.serve.schema import MAX_HEAD_BYTES
 from runtime.serve.searcher import Searcher
 
 
@@ -55,4 +56,14 @@ def listen(host: str, port: int, may_be_public: bool) -> socket.socket:
 
 def make_server(app: Callable) -> uvicorn.Server:
     """There is no access log, since the addresses hold the clients' prompts."""
-    return uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", ws="none"))
+    return uvicorn.Server(
+        uvicorn.Config(
+            app,
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            http="h11",
+            h11_max_incomplete_event_size=MAX_HEAD_BYTES,
+        )
+    )

@@ -71,6 +71,7 @@ def test_concurrent_requests_keep_their_own_prompts(client, engine, jpeg):
     [
         ("prompts=cat", "no option 'prompts'"),
         ("prompt=", "is empty"),
+        ("prompt=caf%E9", "not UTF-8"),
         ("prompt=a%00b", "not text"),
         ("prompt=" + "x" * 301, "at most 300"),
         ("&".join(["prompt=cat"] * 257), "at most 256"),
