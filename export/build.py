@@ -13,7 +13,7 @@ import torch
 from filelock import FileLock
 
 from export.options import BuildOptions, flags, merged
-from export.part_builder import is_whole, make_part
+from export.part_builder import make_part
 from export.parts import PARTS, wants_grounding
 from export.presets import make_presets
 from export.score_weights import choose_score_weights, read_score_weights
@@ -48,7 +48,7 @@ def build(
             log.info("Keeping the earlier options %s. To drop them, add --reset.", flags(kept))
         options = BuildOptions.from_record(record)
         if options.target == "auto":
-            options = replace(options, target=best_target())
+            options = replace(options, target=best_target(options.device))
         if options.precision == "fp16" and options.target == "cpu":
             raise InputError("--precision fp16 is for the GPU targets. On a CPU, choose auto, int8 or fp32.")
 
@@ -62,7 +62,7 @@ def build(
                 source = PARTS[name].source(options, graphs)
             except InputError as missing:  # such as a head that was deleted after the earlier build
                 same = old.target == options.target and changed.isdisjoint(("precision", *PARTS[name].options))
-                if not (same and name in old.parts and is_whole(bundle, old.parts[name])):
+                if not (same and name in old.parts and bundle.is_whole(old.parts[name])):
                     raise
                 log.info("%s: kept as it is, since it cannot be made again. %s", name, missing)
                 bundle.parts[name] = old.parts[name]

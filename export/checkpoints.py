@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import httpx
 from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
 from runtime.bundle import checksum, digest
@@ -31,10 +32,10 @@ def fetch(checkpoint: str) -> Path:
         is_open_clip = (folder / "open_clip_config.json").exists()
         weights = "open_clip_model.safetensors" if is_open_clip else "model*.safetensors"
         return Path(snapshot_download(checkpoint, allow_patterns=[*_TEXT, weights]))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, httpx.HTTPError) as error:
         raise InputError(
             f"Cannot get the checkpoint {checkpoint!r}: {error}\n"
-            "Check the name and the connection, or give a folder that holds the checkpoint."
+            "Check the name, the connection and any proxy, or give a folder that holds the checkpoint."
         ) from error
 
 

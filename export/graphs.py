@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from export.calibrate import Calibration
 from export.convert import to_onnx
-from export.engines import build_engine
 from export.half import to_half
 from export.spec import GraphSpec, sample_photos
 from export.storage import Stored, compact, save
+from export.targets import builder_gpu
 from runtime.backends import BACKENDS, open_backend
 from runtime.backends.contract import Backend
-from runtime.backends.trt import TENSORRT_TARGETS
+from runtime.backends.trt_library import TENSORRT_TARGETS, build_engine
 from runtime.bundle import Bundle, Graph, Manifest, Part, Port, checksum
 from runtime.bundle.probe import Arrays, save_probe
 from runtime.errors import BackendError, BundleError
@@ -52,6 +52,7 @@ class GraphBuilder:
     part: Part  # without its graphs yet
     precision: str  # the user's choice, or "auto"
     calibration: Calibration
+    device: int = 0
     stored: Stored = field(default_factory=dict)  # the weights of the graphs that are finished
 
     @property
@@ -106,7 +107,8 @@ class GraphBuilder:
             compact(model, byte_tables=not on_gpu)
         stored = save(model, self.folder / f"{spec.name}.onnx", self.stored)
         if self.target in TENSORRT_TARGETS:
-            build_engine(self.folder / f"{spec.name}.onnx", self.target)
+            file = self.folder / f"{spec.name}.onnx"
+            build_engine(file, file.with_suffix(".engine"), self.target, builder_gpu(self.target, self.device))
         return stored
 
     def _probe(self, name: str, graph: Graph) -> tuple[float, str]:
@@ -122,6 +124,6 @@ class GraphBuilder:
     def _checker(self, bundle: Bundle) -> Backend:
         """The target's own backend. Without a GPU, the ONNX file is checked on the CPU, and the rest at first load."""
         try:
-            return open_backend(bundle, {"cpu": "auto", "cuda": "cuda"}.get(self.target, "tensorrt"))
+            return open_backend(bundle, {"cpu": "auto", "cuda": "cuda"}.get(self.target, "tensorrt"), self.device)
         except BackendError:
             return BACKENDS["cpu"](bundle)

@@ -21,6 +21,7 @@ class BuildOptions:
 
     preset: str = "balanced"
     target: str = "auto"
+    device: int = 0
     precision: str = "auto"
     size: int = SIZE
     masks: bool = True

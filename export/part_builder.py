@@ -17,7 +17,6 @@ from export.recipes import recipe
 from export.targets import target_versions
 from runtime.bundle import Bundle, Part, checksum
 from runtime.bundle.leases import PART_RECORD
-from runtime.errors import BundleError
 
 log = logging.getLogger("ovdet")
 
@@ -33,7 +32,7 @@ def make_part(bundle: Bundle, name: str, source: Source, options: BuildOptions, 
             part = msgspec.json.decode(record.read_bytes(), type=Part)
         except ValueError:
             continue
-        if is_whole(bundle, part):
+        if bundle.is_whole(part):
             log.info("%s: kept, since it is up to date", name)
             return part
     log.info("%s: %s", name, source.checkpoint)
@@ -48,25 +47,16 @@ def make_part(bundle: Bundle, name: str, source: Source, options: BuildOptions, 
         settings=spec.settings,
         graphs={},
         checksums={},
-        versions={each: version(each) for each in _LIBRARIES} | target_versions(options.target),
+        versions={each: version(each) for each in _LIBRARIES} | target_versions(options.target, options.device),
     )
     folder.mkdir()
     for file, content in spec.files.items():
         (folder / file).write_bytes(content)
     calibration = Calibration(weights, options.calibration)
-    builder = GraphBuilder(bundle, part, options.precision, calibration)
+    builder = GraphBuilder(bundle, part, options.precision, calibration, options.device)
     part.graphs.update({graph.name: builder.build(graph) for graph in spec.graphs})
     if options.calibration and calibration.ranges:
         (folder / "ranges.json").write_text(json.dumps({weights: calibration.ranges}))
     part.checksums.update({file.name: checksum(file) for file in sorted(folder.iterdir())})
     (folder / PART_RECORD).write_bytes(msgspec.json.encode(part))
     return part
-
-
-def is_whole(bundle: Bundle, part: Part) -> bool:
-    try:
-        for file in part.checksums:
-            bundle.file(part, file)
-    except BundleError:
-        return False
-    return True

@@ -1,32 +1,42 @@
 """What this machine can build for."""
 
-from contextlib import suppress
+import logging
 
-from runtime.backends.libraries import import_onnxruntime
-from runtime.backends.ort_cuda import gpu_name
-from runtime.backends.trt import TENSORRT_TARGETS, import_tensorrt
+from runtime.backends.ort_cuda import import_onnxruntime_for
+from runtime.backends.trt_library import TENSORRT_TARGETS, engine_versions, import_tensorrt
 from runtime.errors import BackendError
+from runtime.gpu import Gpu
 from runtime.optional import require
 
 
-def best_target() -> str:
-    """The fastest target that has both its libraries and a GPU here, or else "cpu"."""
-    for target in TENSORRT_TARGETS:
-        with suppress(BackendError):
-            gpu_name(0)
-            require("pycuda.driver", target)
-            import_tensorrt(target)
+def best_target(device: int = 0) -> str:
+    """The fastest target whose libraries are installed and suit the GPU and its driver, or else "cpu"."""
+    try:
+        gpu = Gpu(device)
+    except BackendError:
+        if device:
+            raise
+        return "cpu"
+    reasons = []
+    for target in (*TENSORRT_TARGETS, "cuda"):
+        try:
+            if target == "cuda":
+                import_onnxruntime_for(gpu)
+            else:
+                import_tensorrt(target, gpu)
+                require("pycuda.driver", target)
             return target
-    with suppress(BackendError):
-        gpu_name(0)
-        if "CUDAExecutionProvider" in import_onnxruntime("gpu").get_available_providers():
-            return "cuda"
+        except BackendError as error:
+            reasons.append(f"\n  {target}: {error}")
+    logging.getLogger("ovdet").warning("Building for the CPU, since no target runs on %s.%s", gpu, "".join(reasons))
     return "cpu"
 
 
-def target_versions(target: str) -> dict[str, str]:
-    """What an engine is tied to: the library's version and, for TensorRT proper, the GPU."""
-    if target not in TENSORRT_TARGETS:
-        return {}
-    versions = {target: import_tensorrt(target).__version__}
-    return versions | {"gpu": gpu_name(0)} if target == "tensorrt" else versions
+def builder_gpu(target: str, device: int) -> Gpu | None:
+    """The GPU that a target's engines are built on. TensorRT-RTX needs none."""
+    return Gpu(device, target) if target == "tensorrt" else None
+
+
+def target_versions(target: str, device: int = 0) -> dict[str, str]:
+    """What the target's engines, if it has any, are tied to."""
+    return engine_versions(target, builder_gpu(target, device)) if target in TENSORRT_TARGETS else {}

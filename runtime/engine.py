@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral, Real
 from typing import Any, NoReturn, Self
 
@@ -58,18 +58,14 @@ class Engine:
         self._models = Models(self.bundle)
         with ExitStack() as owned:
             owned.enter_context(lease(self.bundle.folder / part.folder for part in self.bundle.parts.values()))
-            self._backend = open_backend(self.bundle, backend, device, threads)
+            self._backend = open_backend(
+                self.bundle, backend, device, threads, partial(warm_up, self._models, self.preset)
+            )
             owned.callback(self._backend.close)
             self._close = weakref.finalize(self, owned.pop_all().close)
         self._recent: LRUCache[object, Vocabulary] = LRUCache(_RECENT_VOCABULARIES)
         self._lock = threading.Lock()
         self._identity = digest(self.preset, [part.recipe for part in self.bundle.parts.values()])
-        if self._backend.preload:
-            try:
-                warm_up(self._models, self.preset, self._backend)
-            except BaseException:
-                self.close()
-                raise
 
     @property
     def backend(self) -> str:

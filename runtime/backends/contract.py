@@ -1,5 +1,6 @@
 """What every backend does. The pipeline is written against this file alone."""
 
+import logging
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -58,6 +59,7 @@ class Lane(ABC):
         self.backend = backend
         self._programs: dict[Plan, Program] = {}
         self._held: Arrays = {}
+        self._used: dict[Plan, None] = {}  # the plans that calls have run, without those of probes
 
     def hold(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Keep arrays that never change as tensors. Holding the same array objects again costs nothing."""
@@ -70,9 +72,10 @@ class Lane(ABC):
 
     def run(self, plan: Plan, *inputs: np.ndarray) -> list[np.ndarray]:
         """Run `plan` on its inputs. The caller owns the arrays that come back."""
-        if plan not in self._programs:
+        if plan not in self._used:
             for step in plan.steps:
                 self.backend.verify(step.graph, self)
+            self._used[plan] = None
         return self.run_unverified(plan, *inputs)
 
     def run_unverified(self, plan: Plan, *inputs: np.ndarray) -> list[np.ndarray]:
@@ -82,6 +85,18 @@ class Lane(ABC):
                 if (array.shape, array.dtype) != program.ports[name]:
                     raise BackendError(f"{name} must be {program.ports[name]}, not {array.shape} {array.dtype}.")
             return self._execute(program, inputs)
+
+    def capture(self) -> None:
+        """Turn the plans that have run into CUDA graphs. One that fails, like any later plan, is launched directly."""
+        for plan in self._used:
+            try:
+                with self.backend.failures(plan):
+                    self._capture(self._programs[plan])
+            except BackendError as error:
+                logging.getLogger("ovdet").warning("Launching without a CUDA graph, which is slower. %s", error)
+
+    def _capture(self, program: Program) -> None:  # noqa: B027, since only a GPU has anything to capture
+        """Make later runs of the program replay a CUDA graph."""
 
     def _compile(self, plan: Plan) -> Program:
         program = Program(plan, {})
@@ -138,6 +153,11 @@ class Backend(ABC):
             yield lane
         finally:
             self._free.put(lane)
+
+    def capture(self, lanes: list[Lane]) -> None:
+        """End the loading. The host program's own CUDA calls can spoil a capture, so none happens later."""
+        for lane in lanes:
+            lane.capture()
 
     def model(self, graph: str) -> Any:
         """The loaded form of a graph, which all lanes share."""

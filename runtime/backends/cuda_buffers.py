@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from runtime.backends.contract import Backend, Lane, Program
+from runtime.backends.contract import Backend, Lane, Plan, Program
 from runtime.bundle import Bundle, Port
-from runtime.errors import BackendError
+from runtime.gpu import NON_BLOCKING, Gpu
 from runtime.optional import require
 
 Launch = Callable[[], None]  # enqueues one graph on its lane's stream
 _ALIGNMENT = 256
-_NON_BLOCKING = 1  # a stream that never waits for the host program's default stream
 
 
 class _Arena:
@@ -38,7 +37,8 @@ class _Chain:
     inputs: _Arena
     outputs: _Arena
     launches: list[Launch]
-    replay: Any = None  # the CUDA graph, once it is captured
+    head: "_Chain | None"  # a captured chain that runs the first steps, ahead of the launches
+    replay: Any = None  # the CUDA graph, if it was captured
 
 
 class CudaLane(Lane):
@@ -48,13 +48,16 @@ class CudaLane(Lane):
 
     def __init__(self, backend: "CudaBackend") -> None:
         super().__init__(backend)
-        self.stream = backend.driver.Stream(_NON_BLOCKING)
-        self._allocations: list[Any] = []
+        self.stream = backend.driver.Stream(NON_BLOCKING)
+        self.scratch = 0  # the address of the memory that the steps work in, one at a time
+        self._scratch_size, self._scratch_captured = 0, False
+        self._allocations: dict[int, Any] = {}
         self._buffers: dict[tuple[str, int], int] = {}
 
     def allocate(self, size: int) -> int:
-        self._allocations.append(self.backend.driver.mem_alloc(max(size, 1)))
-        return int(self._allocations[-1])
+        allocation = self.backend.driver.mem_alloc(max(size, 1))
+        self._allocations[int(allocation)] = allocation
+        return int(allocation)
 
     def buffer(self, name: str, size: int) -> int:
         """The address of a tensor that stays on the device."""
@@ -62,12 +65,20 @@ class CudaLane(Lane):
             self._buffers[name, size] = self.allocate(size)
         return self._buffers[name, size]
 
+    def reserve_scratch(self, size: int) -> None:
+        """Make `scratch` at least this large. The old one is freed, unless a CUDA graph works in it."""
+        if size > self._scratch_size:
+            old, self.scratch = self.scratch, self.allocate(size)
+            if old and not self._scratch_captured:
+                self._allocations.pop(old).free()
+            self._scratch_size, self._scratch_captured = size, False
+
     def release(self) -> None:
         for program in self._programs.values():
             if program.state.replay is not None:
-                self.backend.call("cuGraphExecDestroy", program.state.replay)
+                self.backend.gpu.call("cuGraphExecDestroy", program.state.replay)
             vars(program.state).clear()
-        for allocation in self._allocations:
+        for allocation in self._allocations.values():
             allocation.free()
 
     def _store(self, name: str, array: np.ndarray) -> None:
@@ -79,16 +90,31 @@ class CudaLane(Lane):
         plan, ports = program.plan, program.ports
         for step in plan.steps:  # before anything is allocated, since loading can fail
             self.backend.model(step.graph)
+        head = self._captured_head(plan)
         with self.backend.current():
-            inputs, outputs = (_Arena(self, {name: ports[name] for name in names}) for names in plan[1:])
+            inputs = head.state.inputs if head else _Arena(self, {name: ports[name] for name in plan.inputs})
+            outputs = _Arena(self, {name: ports[name] for name in plan.outputs})
             addresses = inputs.addresses | outputs.addresses
             addresses |= {name: self.buffer(name, ports[name].nbytes) for name in ports if name not in addresses}
             launches = []
-            for step in plan.steps:
+            for step in plan.steps[len(head.plan.steps) if head else 0 :]:
                 graph = self.backend.bundle.graph(step.graph)
                 bound = {port: addresses[step.tensor(port)] for port in graph.inputs | graph.outputs}
                 launches.append(self.backend.bind(self, step.graph, bound))
-        return _Chain(inputs, outputs, launches)
+        return _Chain(inputs, outputs, launches, head.state if head else None)
+
+    def _captured_head(self, plan: Plan) -> Program | None:
+        """A captured program that `plan` only adds to, as one for more classes does."""
+        for other in self._programs.values():
+            steps, inputs, outputs = other.plan
+            begins = (plan.steps[: len(steps)], plan.inputs, plan.outputs[: len(outputs)]) == (steps, inputs, outputs)
+            if (
+                begins
+                and other.state.replay is not None
+                and other.ports.keys().isdisjoint(plan.outputs[len(outputs) :])
+            ):
+                return other
+        return None
 
     def _execute(self, program: Program, inputs: tuple[np.ndarray, ...]) -> list[np.ndarray]:
         chain: _Chain = program.state
@@ -98,35 +124,44 @@ class CudaLane(Lane):
         with self.backend.current():
             try:
                 driver.memcpy_htod_async(chain.inputs.device, chain.inputs.host, self.stream)
-                if chain.replay is None:
-                    chain.replay = self._capture(chain.launches)
-                self.backend.call("cuGraphLaunch", chain.replay, self.stream.handle)
+                self._launch(chain)
                 if chain.outputs.views:
                     driver.memcpy_dtoh_async(chain.outputs.host, chain.outputs.device, self.stream)
             finally:  # even after a failure, nothing may still be using the buffers
                 self.stream.synchronize()
         return [view.copy() for view in chain.outputs.views]
 
-    def _capture(self, launches: list[Launch]) -> Any:
-        for launch in launches:  # libraries finish their set-up in a first run, which cannot be captured
+    def _launch(self, chain: _Chain) -> None:
+        call, handle = self.backend.gpu.call, self.stream.handle
+        if chain.replay is not None:
+            call("cuGraphLaunch", chain.replay, handle)
+            return
+        if head := chain.head:
+            self._launch(head)
+            call("cuMemcpyDtoDAsync", chain.outputs.device, head.outputs.device, head.outputs.host.size, handle)
+        for launch in chain.launches:
             launch()
-        self.stream.synchronize()
-        call, handle = self.backend.call, self.stream.handle
-        call("cuStreamBeginCapture", handle, self.backend.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            for launch in launches:
-                launch()
-        finally:
-            graph = call("cuStreamEndCapture", handle)
-        try:
-            return call("cuGraphInstantiate", graph, 0)
-        finally:
-            call("cuGraphDestroy", graph)
+
+    def _capture(self, program: Program) -> None:
+        chain, gpu, handle = program.state, self.backend.gpu, self.stream.handle
+        with self.backend.current():
+            self._launch(chain)  # libraries finish their set-up in a first run, which cannot be captured
+            self.stream.synchronize()
+            # In this mode, most of what the host program's other threads do leaves the capture alone.
+            gpu.call("cuStreamBeginCapture", handle, gpu.api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+            try:
+                self._launch(chain)
+            finally:
+                graph = gpu.call("cuStreamEndCapture", handle)
+            try:
+                chain.replay, self._scratch_captured = gpu.call("cuGraphInstantiate", graph, 0), True
+            finally:
+                gpu.call("cuGraphDestroy", graph)
 
 
 @cache
 def _primary_context(driver: Any, device: int) -> Any:
-    """The context that the whole process shares. It is never released: the host program may be using it."""
+    """pycuda's own handle on the context that `Gpu.current` pushes. It keeps a stack of its own."""
     return driver.Device(device).retain_primary_context()
 
 
@@ -135,32 +170,23 @@ class CudaBackend(Backend):
 
     preload = True
 
-    def __init__(self, bundle: Bundle, device: int = 0, threads: int = 0) -> None:
+    def __init__(self, bundle: Bundle, device: int = 0, threads: int = 0, extra: str = "tensorrt") -> None:
         super().__init__(bundle, device, threads)
-        self.driver = require("pycuda.driver", "tensorrt")
-        self.api = require("cuda.bindings.driver", "tensorrt")  # pycuda has no calls for CUDA graphs
+        self.gpu = Gpu(device, extra)  # pycuda has no calls for CUDA graphs
+        self.driver = require("pycuda.driver", extra)
+        self.machine = str(self.gpu)
         with self.failures("finding the GPU"):
             self.driver.init()
-            if not 0 <= device < (count := self.driver.Device.count()):
-                raise BackendError(f"There is no GPU number {device}: the driver sees {count}.")
-            self.gpu = self.driver.Device(device).name()
             self._context = _primary_context(self.driver, device)
-            self.machine = f"{self.gpu}, CUDA driver {self.driver.get_driver_version()}"
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Use the GPU from this thread, and leave the thread's own CUDA state as it was."""
+        """Use pycuda from this thread, and leave the thread's own CUDA state as it was."""
         self._context.push()
         try:
             yield
         finally:
             self._context.pop()
-
-    def call(self, function: str, *arguments: Any) -> Any:
-        status, *results = getattr(self.api, function)(*arguments)
-        if status != self.api.CUresult.CUDA_SUCCESS:
-            raise RuntimeError(f"{function} returned {status!r}")
-        return results[0] if results else None
 
     def _new_lane(self) -> Lane:
         with self.current():

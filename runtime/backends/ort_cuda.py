@@ -1,32 +1,50 @@
-"""The ONNX Runtime CUDA backend: IOBinding on fixed buffers, with a CUDA graph for each step."""
+"""The ONNX Runtime CUDA backend: IOBinding on fixed buffers, with a CUDA graph for each step where that is safe."""
 
 import itertools
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from runtime.backends.contract import Backend, Lane, Program
+from runtime.backends.contract import Backend, Lane, Program, Step
 from runtime.backends.libraries import import_onnxruntime
 from runtime.bundle import Bundle, Port
 from runtime.errors import BackendError
-from runtime.optional import require
+from runtime.gpu import Gpu
 
 _PROVIDER = "CUDAExecutionProvider"
+_FIRST_TO_CAPTURE = (1, 30)  # before it, a second lane's capture overwrites tables that the first lane replays
+_NO_GRAPH = -1  # the graph id that launches directly
 
 
-def gpu_name(device: int) -> str:
-    api = require("cuda.bindings.driver", "gpu")
-    try:
-        (status,) = api.cuInit(0)
-    except Exception as error:  # the type depends on the version of cuda-bindings
-        raise BackendError("There is no NVIDIA driver on this machine.") from error
-    if status == api.CUresult.CUDA_SUCCESS:
-        status, name = api.cuDeviceGetName(128, device)
-    if status != api.CUresult.CUDA_SUCCESS:
-        raise BackendError(f"There is no usable GPU number {device}: the driver says {status!r}.")
-    return name.partition(b"\0")[0].decode()
+def _extra(gpu: Gpu) -> str:
+    return "gpu" if gpu.runs_cuda_13 else "gpu-cu12"
+
+
+def import_onnxruntime_for(gpu: Gpu) -> ModuleType:
+    """ONNX Runtime, once its CUDA provider is known to suit `gpu`. It lists that provider even where it cannot run."""
+    ort = import_onnxruntime(_extra(gpu))
+    if _PROVIDER not in ort.get_available_providers():
+        raise BackendError(f"This onnxruntime is the CPU build. Uninstall it and install ovdet[{_extra(gpu)}].")
+    needs = int((ort.cuda_version or "0").partition(".")[0])
+    gpu.check_cuda("onnxruntime-gpu", needs, "install ovdet[gpu-cu12] in place of ovdet[gpu].")
+    return ort
+
+
+@dataclass
+class _Run:
+    """One step, bound to its buffers."""
+
+    session: Any
+    binding: Any
+    options: Any
+
+    def __call__(self) -> None:
+        self.session.run_with_iobinding(self.binding, self.options)
 
 
 class OrtCudaLane(Lane):
@@ -50,26 +68,29 @@ class OrtCudaLane(Lane):
             lambda: self._buffer(name, Port(array.shape, array.dtype.name)).update_inplace(array)
         )
 
-    def _prepare(self, program: Program) -> Any:
+    def _prepare(self, program: Program) -> tuple[dict[str, Any], list[_Run]]:
         plan = program.plan
-        sessions = [self.backend.model(step.graph) for step in plan.steps]
-
-        def bind() -> tuple[dict[str, Any], list[tuple[Any, Any, Any]]]:
-            tensors = {
+        for step in plan.steps:
+            self.backend.model(step.graph)
+        tensors = self.backend.on_gpu_thread(
+            lambda: {
                 name: self._allocate(port) if name in plan.inputs + plan.outputs else self._buffer(name, port)
                 for name, port in program.ports.items()
             }
-            runs = []
-            for step, session in zip(plan.steps, sessions, strict=True):
-                graph, binding = self.backend.bundle.graph(step.graph), session.io_binding()
-                for port in graph.inputs:
-                    binding.bind_ortvalue_input(port, tensors[step.tensor(port)])
-                for port in graph.outputs:
-                    binding.bind_ortvalue_output(port, tensors[step.tensor(port)])
-                options = self.backend.ort.RunOptions()
-                options.add_run_config_entry("gpu_graph_id", str(next(self.backend.graph_ids)))
-                runs.append((session, binding, options))
-            return tensors, runs
+        )
+        return tensors, [self._bind(step, tensors, _NO_GRAPH) for step in plan.steps]
+
+    def _bind(self, step: Step, tensors: dict[str, Any], graph_id: int) -> _Run:
+        graph, session = self.backend.bundle.graph(step.graph), self.backend.model(step.graph)
+
+        def bind() -> _Run:
+            run = _Run(session, session.io_binding(), self.backend.ort.RunOptions())
+            for port in graph.inputs:
+                run.binding.bind_ortvalue_input(port, tensors[step.tensor(port)])
+            for port in graph.outputs:
+                run.binding.bind_ortvalue_output(port, tensors[step.tensor(port)])
+            run.options.add_run_config_entry("gpu_graph_id", str(graph_id))
+            return run
 
         return self.backend.on_gpu_thread(bind)
 
@@ -79,11 +100,31 @@ class OrtCudaLane(Lane):
         def run() -> list[np.ndarray]:
             for name, array in zip(program.plan.inputs, inputs, strict=True):
                 tensors[name].update_inplace(np.ascontiguousarray(array))
-            for session, binding, options in runs:
-                session.run_with_iobinding(binding, options)
+            for each in runs:
+                each()
             return [tensors[name].numpy() for name in program.plan.outputs]
 
+        self._follow_sessions(program)
         return self.backend.on_gpu_thread(run)
+
+    def _follow_sessions(self, program: Program) -> None:
+        """Leave the sessions that a failed capture has retired."""
+        tensors, runs = program.state
+        for index, step in enumerate(program.plan.steps):
+            if step.graph in self.backend.retired and runs[index].session is not self.backend.model(step.graph):
+                runs[index] = self._bind(step, tensors, _NO_GRAPH)
+
+    def _capture(self, program: Program) -> None:
+        tensors, runs = program.state
+        for index, step in enumerate(program.plan.steps):
+            if step.graph in self.backend.capturing:
+                run = self._bind(step, tensors, next(self.backend.graph_ids))
+                try:
+                    self.backend.on_gpu_thread(run)  # the first run under a new id is the capture
+                except Exception:
+                    self.backend.retire(step.graph)
+                    raise
+                runs[index] = run
 
 
 class OrtCudaBackend(Backend):
@@ -92,29 +133,50 @@ class OrtCudaBackend(Backend):
 
     def __init__(self, bundle: Bundle, device: int = 0, threads: int = 0) -> None:
         super().__init__(bundle, device, threads)
-        self.ort = import_onnxruntime("gpu")
-        if _PROVIDER not in self.ort.get_available_providers():
-            raise BackendError("This onnxruntime is the CPU build. Uninstall it and install ovdet[gpu].")
-        # ONNX Runtime lists the provider even without a GPU, so ask the driver.
-        self.machine = f"ONNX Runtime {self.ort.__version__}, {gpu_name(device)}"
+        self.gpu = Gpu(device)
+        self.ort = import_onnxruntime_for(self.gpu)
+        self.machine = f"ONNX Runtime {self.ort.__version__}, {self.gpu}"
         self.ort.preload_dlls()
         self.graph_ids = itertools.count(1)  # the lanes share sessions, so they must not share ids
+        self.capturing: set[str] = set()  # the graphs whose sessions can capture
+        self.retired: set[str] = set()  # those whose first session failed to
         self._thread = ThreadPoolExecutor(1, "ovdet-cuda")
 
     def on_gpu_thread(self, work: Callable[[], Any]) -> Any:
         """ONNX Runtime keeps its CUDA graphs per thread and cannot replay them concurrently."""
         return self._thread.submit(work).result()
 
+    def retire(self, graph: str) -> None:
+        """Replace a session whose capture failed, since its stream may be left capturing."""
+        self._models[graph] = self._session(graph, capture=False)
+        self.capturing.discard(graph)
+        self.retired.add(graph)
+
     def _load(self, graph: str) -> Any:
+        version = tuple(map(int, self.ort.__version__.split(".")[:2]))
+        # ONNX Runtime leaves some of INT8's nodes on the CPU, and a graph with such nodes cannot be captured.
+        if version >= _FIRST_TO_CAPTURE and "int8" not in self.bundle.graph(graph).precision:
+            try:
+                session = self._session(graph, capture=True)
+            except BackendError:
+                raise
+            except Exception as error:
+                logging.getLogger("ovdet").warning("Launching %s without a CUDA graph: %s", graph, error)
+            else:
+                self.capturing.add(graph)
+                return session
+        return self._session(graph, capture=False)
+
+    def _session(self, graph: str, *, capture: bool) -> Any:
         options = self.ort.SessionOptions()
         options.log_severity_level = 3
-        provider = (_PROVIDER, {"device_id": self.device, "enable_cuda_graph": 1, "use_tf32": 0})
+        provider = (_PROVIDER, {"device_id": self.device, "enable_cuda_graph": int(capture), "use_tf32": 0})
         path = self.bundle.graph_file(graph)
         session = self.on_gpu_thread(lambda: self.ort.InferenceSession(path, options, [provider], enable_fallback=0))
         if session.get_providers()[0] != _PROVIDER:
             raise BackendError(
                 f"ONNX Runtime put {graph!r} on the CPU because it cannot load its CUDA or cuDNN libraries. "
-                "They come with ovdet[gpu]."
+                f"They come with ovdet[{_extra(self.gpu)}]."
             )
         return session
 

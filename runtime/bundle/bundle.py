@@ -99,6 +99,14 @@ class Bundle:
             self._verified.add(path)
         return path
 
+    def is_whole(self, part: Part) -> bool:
+        try:
+            for name in part.checksums:
+                self.file(part, name)
+        except BundleError:
+            return False
+        return True
+
     def graph_file(self, graph: str, suffix: str = ".onnx") -> Path:
         part = self.part_of(graph)
         if suffix == ".onnx":

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from runtime.cli.build import build
+from runtime.cli.compile import compile_engines
 from runtime.cli.detect import detect
 from runtime.cli.doctor import doctor
 from runtime.cli.evaluate import evaluate
@@ -23,6 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(build)
+app.command("compile")(compile_engines)
 app.command()(detect)
 app.command("eval")(evaluate)
 app.command()(serve)

@@ -17,6 +17,7 @@ def build(
         Literal["auto", "tensorrt", "tensorrt-rtx", "cuda", "cpu"] | None,
         Option(help="auto: the best that runs here.  [default: auto]"),
     ] = None,
+    device: Annotated[int | None, Option(min=0, help="The number of the GPU to build on.  [default: 0]")] = None,
     out: Annotated[Path | None, Option(help="Bundle folder. Default: the per-user cache.")] = None,
     precision: Annotated[
         Literal["auto", "int8", "fp16", "fp32"] | None,

@@ -8,14 +8,14 @@ import typer
 
 from runtime.backends import BACKENDS, open_backend
 from runtime.backends.libraries import cpu_name
-from runtime.backends.ort_cuda import gpu_name
 from runtime.bundle import Bundle
 from runtime.cli.options import BackendOption, BundleOption, DeviceOption
 from runtime.errors import BackendError, OvdetError
+from runtime.gpu import Gpu
 
 _LIBRARIES = (
     *("ovdet", "numpy", "numba", "openvino", "onnxruntime", "onnxruntime-gpu"),
-    *("tensorrt", "tensorrt-rtx", "pycuda", "cuda-bindings", "torch"),
+    *("tensorrt", "tensorrt-cu12", "tensorrt-rtx", "pycuda", "cuda-bindings", "torch"),
 )
 
 
@@ -23,7 +23,7 @@ def doctor(bundle: BundleOption = None, backend: BackendOption = "auto", device:
     """Report the drivers, libraries and bundle, and check every graph's numbers on this machine."""
     typer.echo(f"Python {platform.python_version()} on {platform.platform()}, {cpu_name()}")
     try:
-        typer.echo(f"GPU: {gpu_name(device)}")
+        typer.echo(f"GPU: {Gpu(device)}")
     except BackendError as error:
         typer.echo(f"GPU: none. {error}")
     installed = []

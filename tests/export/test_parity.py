@@ -13,8 +13,6 @@ from torchvision.ops import roi_align
 
 from export.checkpoints import fetch, load_pretrained
 from export.convert import to_onnx
-from export.storage import save
-from export.engines import build_engine
 from export.half import to_half
 from export.models.backbone import Backbone, load_clip
 from export.models.crops import crops_part
@@ -23,13 +21,16 @@ from export.models.regions import CellProjection, RegionHead
 from export.models.sam import sam_part
 from export.options import BuildOptions
 from export.spec import stretched
+from export.storage import save
 from runtime import Engine
+from runtime.backends.trt_library import build_engine
 from runtime.media.images import read_image
 from runtime.pipeline.frame import Frame
 from runtime.pipeline.stages.regions import embed, propose
 from runtime.pipeline.stages.relabel import crop_logits
 from runtime.pipeline.stages.segment import choose_mask
 from tests.support.checks import CAT, CUP, SPOON
+from tests.support.tensorrt_rules import faults
 
 BOXES = torch.tensor([CUP, SPOON, [0, 0, 600, 400], [590, 395, 600, 400]]) / torch.tensor([600, 400, 600, 400])
 DEFAULTS = BuildOptions()
@@ -100,7 +101,8 @@ def builds_with_tensorrt(spec, photo, folder):
     model = to_onnx(spec, spec.feed(photo))
     to_half(model)
     save(model, folder / "graph.onnx")
-    build_engine(folder / "graph.onnx", "tensorrt-rtx")
+    assert not faults(folder / "graph.onnx")
+    build_engine(folder / "graph.onnx", folder / "graph.engine", "tensorrt-rtx", None)
     return (folder / "graph.engine").stat().st_size > 0
 
 

@@ -38,10 +38,10 @@ def any_engine(request):
 
 
 def test_finds_objects_on_both_canvases(any_engine, cat, coffee):
-    assert_finds(any_engine.detect(cat, ["cup", "cat"]), "cat", CAT)
-    found = any_engine.detect(coffee[:, 100:490], ["cup", "cat"], masks=True)
+    assert_finds(any_engine.detect(cat, ["cup", "cat"], 0), "cat", CAT)
+    found = any_engine.detect(coffee[:, 100:490], ["cup", "cat"], 0, 4, masks=True)
     assert_finds(found, "cup", np.subtract(CUP, [100, 0, 100, 0]))
-    assert found.masks[0][225, 190]
+    assert found.masks[found.labels.index("cup")][225, 190]
 
 
 def test_threads_and_vocabularies_do_not_disturb_each_other(any_engine, cat, coffee):
@@ -56,6 +56,6 @@ def test_threads_and_vocabularies_do_not_disturb_each_other(any_engine, cat, cof
 
 
 def test_a_wrong_shape_is_refused_and_the_engine_goes_on(any_engine, cat):
-    with any_engine._backend.lane() as lane, pytest.raises(BackendError, match="pixels must be"):
-        lane.run(Plan((Step("rpn_landscape"),), ("pixels",), ("boxes",)), cat)
-    assert_finds(any_engine.detect(cat, "cat"), "cat", CAT)
+    with any_engine._backend.lane() as lane, pytest.raises(BackendError, match="patches must be"):
+        lane.run(Plan((Step("owl_small"),), ("patches", "places"), ("owl_boxes",)), cat, cat)
+    assert_finds(any_engine.detect(cat, "cat", 0), "cat", CAT)

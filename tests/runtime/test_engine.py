@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from faster_coco_eval import mask as mask_tools
+from runtime.pipeline.stages.mirror import Mirror
 
 from runtime import Engine, Example, InputError, PromptError
 from runtime.media.images import read_image
 from runtime.pipeline import presets
 from runtime.pipeline.frame import Candidates, Frame
-from runtime.pipeline.stages.mirror import Mirror
 from tests.support.checks import CAT, CUP, PERSON, SPOON, assert_finds, assert_same
 
 PRESETS = ["fast", "balanced", "accurate"]

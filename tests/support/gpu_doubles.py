@@ -1,4 +1,4 @@
-"""Stand-ins for the CUDA driver, TensorRT's runtime and ONNX Runtime's CUDA provider.
+"""Stand-ins for a GPU and the CUDA driver, and `install`, which puts every double in place.
 
 Device memory is host memory that starts as NaN, work on a stream happens only when the stream is waited for,
 and an engine computes its real ONNX graph through the addresses that were bound. So a wrong address, size,
@@ -6,36 +6,28 @@ order or missing wait gives wrong boxes or an error, as on a GPU.
 """
 
 import enum
-import hashlib
 import sys
 import threading
 from collections import Counter
-from functools import cache
 from types import SimpleNamespace
 
 import numpy as np
 
-from runtime.backends.libraries import import_onnxruntime
-from runtime.bundle import Bundle
+from tests.support import gpu_library_doubles as libraries
 
-onnxruntime = import_onnxruntime()
-
-
-@cache
-def _session(path):
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+onnxruntime = libraries.onnxruntime
+_DEFAULT_STREAM = 1
 
 
 class Gpu:
-    """The state behind all the doubles. `calls` counts what they were asked to do."""
+    """The state behind all the doubles. `calls` counts what they were asked to do, and `ran` the graphs."""
 
     def __init__(self):
-        self.calls, self.memory, self.streams = Counter(), {}, {}
-        self.name, self.fault, self.devices = "Double GPU", None, []
+        self.calls, self.ran, self.memory, self.pinned, self.streams = Counter(), Counter(), {}, {}, {}
+        self.name, self.capability, self.driver, self.fault, self.devices = "Double GPU", 86, 13000, None, []
+        self.owners = {}
         self._thread = threading.local()
+        self.streams[_DEFAULT_STREAM] = Stream(self)
 
     @property
     def contexts(self):
@@ -45,12 +37,23 @@ class Gpu:
         assert self.contexts, f"{call} with no current context"
         self.calls[call] += 1
 
-    def array(self, address, shape, dtype):
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    def allocate(self, size, device=None):
+        block = np.full(size + 256, 0xFF, np.uint8)
+        block = block[-block.ctypes.data % 256 :][:size]
+        self.memory[block.ctypes.data] = block
+        self.owners[block.ctypes.data] = self.contexts[-1] if device is None else device
+        return block.ctypes.data
+
+    def block(self, address, size=1):
         for start, block in list(self.memory.items()):
             if start <= address and address + size <= start + block.size:
-                return block[address - start : address - start + size].view(dtype).reshape(shape)
+                return start, block
         raise MemoryError(f"{size} bytes at {address:#x} are not allocated")
+
+    def array(self, address, shape, dtype):
+        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        start, block = self.block(address, size)
+        return block[address - start : address - start + size].view(dtype).reshape(shape)
 
     def spoil(self, outputs):
         if self.fault == "nan":
@@ -58,31 +61,39 @@ class Gpu:
         return [each * 0.5 for each in outputs] if self.fault == "drift" else outputs
 
 
-class _Stream:
-    def __init__(self, gpu, flags):
-        gpu.use("stream")
-        assert flags == 1, "a blocking stream would wait for the host program's work"
-        self.gpu, self.handle, self.queue, self.captured = gpu, id(self), [], None
+class Stream:
+    def __init__(self, gpu):
+        self.gpu, self.handle, self.queue, self.captured, self.spoiled = gpu, id(self), [], None, False
+        self._lock = threading.RLock()
         gpu.streams[self.handle] = self
 
     def enqueue(self, work):
+        """Returns False if a capture is in progress and the host program has spoiled it."""
+        self.spoiled = self.captured is not None and self.gpu.fault == "capture"
         (self.queue if self.captured is None else self.captured).append(work)
+        return not self.spoiled
 
     def synchronize(self):
         self.gpu.use("wait")
         assert self.captured is None, "a stream cannot be waited for during capture"
-        queue, self.queue = self.queue, []
-        for work in queue:
-            work()
+        self.finish()
+
+    def finish(self):
+        with self._lock:
+            while self.queue:
+                self.queue.pop(0)()
+
+
+def _new_stream(gpu, flags):
+    gpu.use("stream")
+    assert flags == 1, "a blocking stream would wait for the host program's work"
+    return Stream(gpu)
 
 
 class _Allocation:
     def __init__(self, gpu, size):
         gpu.use("allocate")
-        block = np.full(size + 256, 0xFF, np.uint8)
-        block = block[-block.ctypes.data % 256 :][:size]
-        self.gpu, self.address = gpu, block.ctypes.data
-        gpu.memory[self.address] = block
+        self.gpu, self.address = gpu, gpu.allocate(size)
 
     def __int__(self):
         return self.address
@@ -92,32 +103,20 @@ class _Allocation:
         del self.gpu.memory[self.address]
 
 
-class _Device:
-    def __init__(self, gpu, number):
-        self.gpu, self.number = gpu, number
-
-    def name(self):
-        return self.gpu.name
-
-    def retain_primary_context(self):
-        gpu = self.gpu
-        gpu.devices.append(self.number)
-        return SimpleNamespace(push=lambda: gpu.contexts.append(self.number), pop=lambda: gpu.contexts.pop())
-
-
 class PycudaDriver:
     def __init__(self, gpu):
         self.gpu = gpu
-        self.Stream = lambda flags: _Stream(gpu, flags)
+        self.Stream = lambda flags: _new_stream(gpu, flags)
         self.mem_alloc = lambda size: _Allocation(gpu, size)
-        self.Device = lambda number: _Device(gpu, number)
-        self.Device.count = lambda: 2
+        self.Device = lambda number: SimpleNamespace(retain_primary_context=lambda: self._context(number))
+
+    def _context(self, number):
+        gpu = self.gpu
+        gpu.devices.append(number)
+        return SimpleNamespace(push=lambda: gpu.contexts.append(number), pop=lambda: gpu.contexts.pop())
 
     def init(self):
         self.gpu.calls["init"] += 1
-
-    def get_driver_version(self):
-        return 13000
 
     def pagelocked_empty(self, size, dtype):
         self.gpu.use("allocate")
@@ -133,27 +132,61 @@ class PycudaDriver:
 
 
 class CudaBindings:
-    CUresult = enum.IntEnum("CUresult", ["CUDA_SUCCESS", "CUDA_ERROR_INVALID_DEVICE"], start=0)
+    CUresult = enum.IntEnum("CUresult", ["CUDA_SUCCESS", "CUDA_ERROR_INVALID_VALUE"], start=0)
     CUstreamCaptureMode = enum.Enum("CUstreamCaptureMode", ["CU_STREAM_CAPTURE_MODE_THREAD_LOCAL"])
+    CUdevice_attribute = enum.Enum(
+        "CUdevice_attribute", [f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR")]
+    )
 
     def __init__(self, gpu):
         self._gpu = gpu
 
+    def _stream(self, handle, call):
+        self._gpu.use(call)
+        return self._gpu.streams[handle]
+
+    def _bytes(self, address, size):
+        return self._gpu.array(address, [size], np.uint8)
+
     def cuInit(self, flags):
+        if not self._gpu.driver:
+            raise RuntimeError("Failed to dlopen libcuda.so.1")
         return (0,)
 
+    def cuDriverGetVersion(self):
+        return 0, self._gpu.driver
+
+    def cuDeviceGetCount(self):
+        return 0, 2
+
     def cuDeviceGetName(self, length, device):
-        return int(device > 1), self._gpu.name.encode().ljust(length, b"\0")
+        return 0, f"{self._gpu.name}{' 2' * device}".encode().ljust(length, b"\0")
+
+    def cuDeviceGetAttribute(self, attribute, device):
+        return 0, divmod(self._gpu.capability, 10)[attribute.name.endswith("MINOR")]
+
+    def cuDevicePrimaryCtxRetain(self, device):
+        return 0, device
+
+    def cuCtxPushCurrent(self, context):
+        self._gpu.contexts.append(context)
+        return (0,)
+
+    def cuCtxPopCurrent(self):
+        return 0, self._gpu.contexts.pop()
+
+    def cuMemcpyDtoDAsync(self, target, source, size, handle):
+        self._stream(handle, "copy").enqueue(lambda: np.copyto(self._bytes(target, size), self._bytes(source, size)))
+        return (0,)
 
     def cuStreamBeginCapture(self, handle, mode):
-        self._gpu.use("capture")
-        self._gpu.streams[handle].captured = []
+        self._stream(handle, "capture").captured = []
         return (0,)
 
     def cuStreamEndCapture(self, handle):
         stream = self._gpu.streams[handle]
         graph, stream.captured = stream.captured, None
-        return 0, graph
+        return (1, None) if stream.spoiled else (0, graph)
 
     def cuGraphInstantiate(self, graph, flags):
         self._gpu.use("instantiate")
@@ -169,130 +202,30 @@ class CudaBindings:
         return (0,)
 
     def cuGraphLaunch(self, replay, handle):
-        self._gpu.use("replay")
+        stream = self._stream(handle, "replay")
         if self._gpu.fault == "launch":
             return (1,)
-        self._gpu.streams[handle].queue += replay
+        stream.queue += replay
         return (0,)
 
 
-class IExecutionContext:
-    def __init__(self, gpu, path, graph):
-        self._gpu, self._path, self._graph, self._addresses = gpu, path, graph, {}
-
-    def set_device_memory(self, address, size):
-        self._scratch = address, [size], np.uint8
-
-    def set_tensor_address(self, name, address):
-        self._addresses[name] = address
-        return address % 256 == 0 and name in self._graph.inputs | self._graph.outputs
-
-    def execute_async_v3(self, handle):
-        gpu, graph, addresses = self._gpu, self._graph, dict(self._addresses)
-        gpu.use("enqueue")
-
-        def compute():
-            gpu.array(*self._scratch).fill(0xFF)
-            inputs = {name: gpu.array(addresses[name], *port) for name, port in graph.inputs.items()}
-            results = gpu.spoil(_session(self._path).run(list(graph.outputs), inputs))
-            for (name, port), result in zip(graph.outputs.items(), results, strict=True):
-                np.copyto(gpu.array(addresses[name], *port), result)
-
-        gpu.streams[handle].enqueue(compute)
-        return True
-
-
-class ICudaEngine:
-    device_memory_size_v2 = 4096
-
-    def __init__(self, *state):
-        self._state = state
-
-    def create_execution_context(self, strategy):
-        self._state[0].use("allocate")
-        return IExecutionContext(*self._state)
-
-
-class Runtime:
-    def __init__(self, gpu, folder):
-        bundle = Bundle.open(folder)
-        self._gpu = gpu
-        self._graphs = {
-            part.checksums[f"{name}.engine"]: (folder / part.folder / f"{name}.onnx", graph)
-            for part in bundle.parts.values()
-            for name, graph in part.graphs.items()
-        }
-
-    def deserialize_cuda_engine(self, content):
-        self._gpu.use("load")
-        return ICudaEngine(self._gpu, *self._graphs[hashlib.sha256(content).hexdigest()])
-
-
-class OrtValue:
-    def __init__(self, gpu, shape, dtype):
-        gpu.calls["allocate"] += 1
-        self._gpu, self._array = gpu, np.full(shape, 99, dtype)
-
-    def update_inplace(self, array):
-        self._gpu.calls["upload"] += 1
-        assert (array.shape, array.dtype) == (self._array.shape, self._array.dtype) and array.flags.c_contiguous
-        np.copyto(self._array, array)
-
-    def numpy(self):
-        self._gpu.calls["download"] += 1
-        return self._array.copy()
-
-
-class IOBinding:
-    def __init__(self):
-        self._inputs, self._outputs = {}, {}
-
-    def bind_ortvalue_input(self, name, value):
-        self._inputs[name] = value._array
-
-    def bind_ortvalue_output(self, name, value):
-        self._outputs[name] = value._array
-
-
-class InferenceSession:
-    """Like the real one, it replays a graph id on the buffers and the thread that it first saw."""
-
-    def __init__(self, gpu, path, providers):
-        ((self._provider, settings),) = providers
-        gpu.devices.append(settings["device_id"])
-        self._gpu, self._path, self._captured = gpu, path, {}
-
-    def get_providers(self):
-        return ["CPUExecutionProvider" if self._gpu.fault == "libraries" else self._provider]
-
-    def io_binding(self):
-        return IOBinding()
-
-    def run_with_iobinding(self, binding, options):
-        if self._gpu.fault == "launch":
-            raise RuntimeError("CUDA failure")
-        key = options.get_run_config_entry("gpu_graph_id")
-        binding, thread = self._captured.setdefault(key, (binding, threading.get_ident()))
-        assert thread == threading.get_ident()
-        results = self._gpu.spoil(_session(self._path).run(list(binding._outputs), binding._inputs))
-        for array, result in zip(binding._outputs.values(), results, strict=True):
-            np.copyto(array, result)
-
-
 def install(monkeypatch, folder):
-    """Put the doubles in place of the libraries, for the bundle in `folder`."""
+    """Put the doubles in place of the libraries, for the bundle in `folder`. TensorRT-RTX keeps its real builder."""
     import tensorrt_rtx
 
     gpu = Gpu()
     monkeypatch.setitem(sys.modules, "pycuda.driver", PycudaDriver(gpu))
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", CudaBindings(gpu))
-    monkeypatch.setattr(tensorrt_rtx, "Runtime", lambda logger: Runtime(gpu, folder))
-    with_cuda = SimpleNamespace(**vars(onnxruntime))
-    with_cuda.get_available_providers = lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
-    with_cuda.preload_dlls = lambda: None
-    with_cuda.InferenceSession = lambda path, options, providers, **_: InferenceSession(gpu, path, providers)
-    with_cuda.OrtValue = SimpleNamespace(
-        ortvalue_from_shape_and_type=lambda shape, dtype, place, device: OrtValue(gpu, shape, dtype)
-    )
-    monkeypatch.setitem(sys.modules, "onnxruntime", with_cuda)
+    monkeypatch.setattr(tensorrt_rtx, "Runtime", lambda logger: libraries.Runtime(gpu, folder))
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    monkeypatch.setitem(sys.modules, "onnxruntime", libraries.onnxruntime_gpu(gpu))
     return gpu
+
+
+def install_tensorrt(monkeypatch, gpu, version="10.3.0", cuda=0):
+    """Add TensorRT proper: the system's own, or a wheel for that major version of CUDA."""
+    from runtime.backends import trt_library
+
+    real = trt_library.wheel_cuda
+    monkeypatch.setattr(trt_library, "wheel_cuda", lambda target: cuda if target == "tensorrt" else real(target))
+    monkeypatch.setitem(sys.modules, "tensorrt", libraries.tensorrt(gpu, version))
