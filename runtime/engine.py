@@ -28,6 +28,7 @@ from runtime.pipeline.tiling import search_tiles, segment_tiles, tile_windows
 from runtime.pipeline.warm_up import warm_up
 from runtime.results.detections import Detections
 from runtime.results.masks import Masks
+from runtime.results.tracking import Tracker
 from runtime.vocabulary.prompts import Prompts, parse_prompts
 from runtime.vocabulary.vocabulary import Vocabulary
 
@@ -136,13 +137,22 @@ class Engine:
         return list(self.stream(images, prompts, **options))
 
     def stream(
-        self, frames: Iterable[ImageLike], prompts: Prompts | Vocabulary | None = None, **options: Any
+        self,
+        frames: Iterable[ImageLike],
+        prompts: Prompts | Vocabulary | None = None,
+        *,
+        track: bool = False,
+        **options: Any,
     ) -> Iterator[Detections]:
-        """`detect` on each frame, in order, with decoding and inference overlapped. Takes `detect`'s options."""
+        """`detect` on each frame, in order, with decoding and inference overlapped. Takes `detect`'s options.
+
+        `track` adds `track_ids`, which stay with an object from frame to frame.
+        """
         vocabulary = self.vocabulary(prompts)
-        return overlapped(
+        results = overlapped(
             lambda frame: self.detect(frame, vocabulary, **options), owned_frames(frames), self.concurrency
         )
+        return Tracker().follow(results) if track else results
 
     @contextmanager
     def frame(self, picture: Picture, vocabulary: Vocabulary) -> Iterator[Frame]:

@@ -33,6 +33,7 @@ class Detections:
     image_size: tuple[int, int]  # width, height
     masks: Masks | None = None
     parents: np.ndarray = None  # type: ignore[assignment]  # (N,) int64, the index of the detection that each lies in, or -1
+    track_ids: np.ndarray | None = None  # (N,) int64 from 1, in the results of `stream(track=True)`
 
     def __post_init__(self) -> None:
         if self.parents is None:
@@ -57,7 +58,8 @@ class Detections:
         masks = None if self.masks is None else self.masks.take(rows)
         renumbered = np.full(len(self) + 1, -1)  # a parent that is left out becomes -1
         renumbered[rows] = range(len(rows))
-        arrays = {name: getattr(self, name)[rows] for name in ("boxes", "scores", "class_ids")}
+        fields = ("boxes", "scores", "class_ids", "track_ids")
+        arrays = {name: values[rows] for name in fields if (values := getattr(self, name)) is not None}
         return replace(self, **arrays, labels=labels, masks=masks, parents=renumbered[self.parents[rows]])
 
     def __repr__(self) -> str:
@@ -74,6 +76,9 @@ class Detections:
         for record, parent in zip(records, self.parents.tolist(), strict=True):
             if parent >= 0:
                 record["parent"] = parent
+        if self.track_ids is not None:
+            for record, track_id in zip(records, self.track_ids.tolist(), strict=True):
+                record["track_id"] = track_id
         if self.masks is not None:
             for index, record in enumerate(records):
                 record["mask"] = self.masks.rle(index)
@@ -88,14 +93,18 @@ class Detections:
         if shown.size != self.image_size:
             raise InputError(f"These detections are of a {self.image_size} image, and this one is {shown.size}.")
         captions = [f"{each.label} {each.score:.2f}" for each in self]
-        return draw(shown, self.boxes, captions, self.class_ids, self.masks)
+        if self.track_ids is None:
+            return draw(shown, self.boxes, captions, self.class_ids, self.masks)
+        captions = [f"#{track_id} {caption}" for track_id, caption in zip(self.track_ids, captions, strict=True)]
+        return draw(shown, self.boxes, captions, self.track_ids, self.masks)
 
     def to_supervision(self) -> Any:
-        """A `supervision.Detections`, for its trackers and annotators. Masks are expanded to full size."""
+        """A `supervision.Detections`, for its annotators and zones. Masks are expanded to full size."""
         return require("supervision", "supervision").Detections(
             xyxy=self.boxes.copy(),
             mask=np.stack(list(self.masks)) if self.masks else None,
             confidence=self.scores.copy(),
             class_id=self.class_ids.copy(),
+            tracker_id=None if self.track_ids is None else self.track_ids.copy(),
             data={"class_name": np.array(self.labels, str)},
         )
