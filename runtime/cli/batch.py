@@ -2,12 +2,11 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import groupby
+from itertools import count, groupby, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from tqdm import tqdm
 
 from runtime.bundle import digest
 from runtime.cli.journal import Journal, Record
-from runtime.cli.sources import Source
+from runtime.cli.sources import Source, printable
 from runtime.errors import ImageError
 from runtime.media.images import Picture, read_image
 from runtime.media.streaming import overlapped
@@ -24,6 +23,7 @@ from runtime.media.urls import Url
 from runtime.media.video import Video, VideoFrame
 from runtime.media.writing import VideoWriter, WriteError, read_mark, write_image
 from runtime.results.detections import Detections
+from runtime.results.tracking import Tracker
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Batch:
     journal: Journal | None  # without one, results are printed
     progress: "tqdm[Any]"
     reconnect: float
+    workers: int
+    track: bool
     failures: int = 0
     _videos: set[Video] = field(default_factory=set)  # those that are being read
     _stopped: threading.Event = field(default_factory=threading.Event)
@@ -62,7 +64,7 @@ class Batch:
     def _photos(self, photos: list[Source]) -> None:
         todo = [each for each in photos if not self._done(each) or self._needs_drawing(each)]
         self.progress.update(len(photos) - len(todo))
-        for source, (found, error) in zip(todo, overlapped(self._photo, todo), strict=True):
+        for source, (found, error) in zip(todo, overlapped(self._photo, todo, self.workers), strict=True):
             if found:
                 self._record(source, found)
             if error:
@@ -100,12 +102,15 @@ class Batch:
         if source.saved and (video.live or not done or self._needs_drawing(source)):
             saved = source.saved.with_stem(f"{source.saved.stem}-from-{first}") if first else source.saved
             writer = VideoWriter(saved, video.rate, self._mark(source))
+        skipped = set() if writer or video.live else done
+        if self.track:  # tracks are restored from an unbroken run of frames
+            skipped = set(takewhile(skipped.__contains__, count()))
         self.progress.total = None if video.live or not self.progress.total else self.progress.total + video.length - 1
-        self.progress.update(0 if writer else len(done))
-        todo = (each for each in video.frames() if writer or first + each.number not in done)
+        self.progress.update(len(skipped))
+        todo = (each for each in video.frames() if each.number not in skipped)
         whole = video.live
         try:
-            with closing(overlapped(partial(self._frame, writer is not None), todo)) as results:
+            with closing(self._searched(source, todo, writer is not None, first > 0)) as results:
                 for frame, found, drawn in results:
                     self._record(source, {"frame": first + frame.number, "time": frame.time} | found)
                     if writer and drawn is not None:
@@ -115,9 +120,36 @@ class Batch:
             if writer:
                 writer.finish(whole)
 
-    def _frame(self, draw: bool, frame: VideoFrame) -> tuple[VideoFrame, Record, np.ndarray | None]:
-        found = self.detect(frame.pixels)
-        return frame, found.to_dict(), np.asarray(found.draw(frame.pixels)) if draw else None
+    def _searched(
+        self, source: Source, frames: Iterator[VideoFrame], draw: bool, reopened: bool
+    ) -> Generator[tuple[VideoFrame, Record, np.ndarray | None], None, None]:
+        """Each frame with its record and its drawing. The workers make those too, unless they must wait for ids."""
+
+        def finished(frame: VideoFrame, found: Detections) -> tuple[VideoFrame, Record, np.ndarray | None]:
+            return frame, found.to_dict(), np.asarray(found.draw(frame.pixels)) if draw else None
+
+        if not self.track:
+            yield from overlapped(lambda frame: finished(frame, self.detect(frame.pixels)), frames, self.workers)
+            return
+        tracker = None
+        with closing(overlapped(lambda frame: (frame, self.detect(frame.pixels)), frames, self.workers)) as results:
+            for frame, found in results:
+                tracker = tracker or self._tracker(source, frame.number, reopened)
+                yield finished(frame, tracker.tracked(found))
+
+    def _tracker(self, source: Source, frames: int, reopened: bool) -> Tracker:
+        """A file's tracks go on from the records of its first `frames`. A `reopened` live source gets new ids."""
+        if not (self.journal and self._done(source) and (frames or reopened)):
+            return Tracker()
+        with self._lock:
+            earlier = (each for each in self.journal.records() if each["source"] == source.name)
+            if reopened:
+                return Tracker(max((one["track_id"] for each in earlier for one in each["detections"]), default=0) + 1)
+            boxes = {each["frame"]: [(one["box"], one["class_id"]) for one in each["detections"]] for each in earlier}
+        tracker = Tracker()
+        for frame in range(frames):
+            tracker.update([box for box, _ in boxes[frame]], [class_id for _, class_id in boxes[frame]])
+        return tracker
 
     def _done(self, source: Source) -> set[int | None]:
         return self.journal.done.get(source.name, set()) if self.journal else set()
@@ -137,16 +169,17 @@ class Batch:
                 place = f"{source.name} frame {found['frame']}" if "frame" in found else source.name
                 lines = [
                     f"  {each['score']:.2f}  {each['label']}  {[round(edge) for edge in each['box']]}"
+                    + (f"  #{each['track_id']}" if "track_id" in each else "")
                     for each in found["detections"]
                 ]
-                self.progress.write("\n".join([f"{_printable(place)}: {len(lines)} found", *lines]))
+                self.progress.write("\n".join([f"{printable(place)}: {len(lines)} found", *lines]))
             self.progress.update()
 
     def _fail(self, error: Exception) -> None:
         with self._lock:
             self.failures += 1
             self.progress.update()
-            self.progress.write(f"ovdet: {_printable(str(error))}", sys.stderr)
+            self.progress.write(f"ovdet: {printable(str(error))}", sys.stderr)
 
 
 def _readable(source: Source) -> Path | Picture:
@@ -157,8 +190,3 @@ def _readable(source: Source) -> Path | Picture:
         with source.address.downloaded() as file:
             return read_image(file.read(), name=source.name)
     return Path(source.name)
-
-
-def _printable(text: str) -> str:
-    """A file name's control characters must not reach the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -9,4 +9,5 @@ BundleOption = Annotated[Path | None, Option(help="Bundle folder. Default: the p
 PresetOption = Annotated[str | None, Option(help="fast, balanced or accurate. Default: balanced, if it is built.")]
 BackendOption = Annotated[str, Option(help="auto, tensorrt, cuda, openvino or cpu.")]
 DeviceOption = Annotated[int, Option(min=0, help="The GPU's number.")]
+ThresholdOption = Annotated[list[str] | None, Option(help="The lowest score: NUMBER, or NAME=NUMBER for a class.")]
 TileOption = Annotated[int | None, Option(help="Also search tiles of this many pixels, for small objects.")]

@@ -41,6 +41,11 @@ class Source:
         return digest(sample(self.address) if isinstance(self.address, Path) else self.name)
 
 
+def printable(text: str) -> str:
+    """The control characters of a file's or class's name must not reach the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def find_sources(arguments: list[str], save: Path | None) -> list[Source]:
     """Each source once, under a name of its own."""
     sources: dict[str, Source] = {}

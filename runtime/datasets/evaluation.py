@@ -15,6 +15,7 @@ from runtime.datasets.coco import CocoSet, LabelledImage, xywh
 from runtime.engine import Engine
 from runtime.errors import InputError
 from runtime.results.detections import Detections
+from runtime.vocabulary.vocabulary import Vocabulary
 
 
 def unseen(dataset: CocoSet, bundle: Bundle) -> CocoSet:
@@ -31,15 +32,22 @@ def unseen(dataset: CocoSet, bundle: Bundle) -> CocoSet:
 def evaluate(engine: Engine, dataset: CocoSet, **options: Any) -> dict[str, float]:
     """Every image's best detections, with no threshold, scored by `score`."""
     dataset = unseen(dataset, engine.bundle)
-    if not any(len(image.boxes) for image in dataset.images):
-        raise InputError("The labels have no boxes, so there is nothing to score.")
+    return score(engine, dataset, search(engine, dataset, engine.vocabulary(dataset.classes), **options))
+
+
+def search(engine: Engine, dataset: CocoSet, vocabulary: Vocabulary, **options: Any) -> list[Detections]:
+    """Every image's best detections, with no threshold."""
+    if all(image.crowd.all() for image in dataset.images):
+        raise InputError("The labels have no boxes of these classes, so there is nothing to score.")
     paths = [image.path for image in dataset.images]
-    results = engine.stream(paths, dataset.classes, threshold=0.0, max_detections=most(dataset), **options)
-    return score(engine, dataset, list(tqdm(results, total=len(paths), unit="image", leave=False, disable=None)))
+    results = engine.stream(paths, vocabulary, threshold=0.0, max_detections=most(dataset), **options)
+    return list(tqdm(results, total=len(paths), unit="image", leave=False, disable=None))
 
 
-def score(engine: Engine, dataset: CocoSet, results: Sequence[Detections]) -> dict[str, float]:
-    """AP over all detections; recall and precision over those that pass the preset's threshold."""
+def score(
+    engine: Engine, dataset: CocoSet, results: Sequence[Detections], thresholds: np.ndarray | None = None
+) -> dict[str, float]:
+    """AP over all detections; recall and precision over those that pass their class's threshold, or the default."""
     figures = {"images": len(results)} | average_precision(dataset, results)
     if dataset.federated:
         trained = engine.trained_classes(dataset.classes)
@@ -47,7 +55,8 @@ def score(engine: Engine, dataset: CocoSet, results: Sequence[Detections]) -> di
             if ids := [index for index, name in enumerate(dataset.classes) if (name in trained) == inside]:
                 figures[f"AP {group}"] = average_precision(dataset, results, ids)["AP"]
     else:
-        kept = [found[found.scores >= engine.preset.threshold] for found in results]
+        floors = engine.thresholds(engine.vocabulary(dataset.classes)) if thresholds is None else thresholds
+        kept = [found[found.scores >= floors[found.class_ids]] for found in results]
         for iou in (0.1, 0.5):
             figures[f"recall@{iou}"], figures[f"precision@{iou}"] = recall_precision(dataset, kept, iou)
     figures["class-agnostic recall@0.5"] = box_recall(dataset, [found.boxes for found in results], 0.5)
@@ -58,13 +67,27 @@ def average_precision(
     dataset: CocoSet, results: Sequence[Detections], class_ids: Sequence[int] | None = None
 ) -> dict[str, float]:
     """COCO's box AP, AP50 and small-object AP, in percent, over all classes or the given ones."""
+    table = precision_table(dataset, results, class_ids)
+    parts = {"AP": table[..., 0], "AP50": table[0, ..., 0], "AP small": table[..., 1]}
+    return {name: mean_precision(part) for name, part in parts.items()}
+
+
+def mean_precision(values: np.ndarray) -> float:
+    """A part of `precision_table` as AP, in percent."""
+    return 100 * float(values[values >= 0].mean()) if (values >= 0).any() else 0.0
+
+
+def precision_table(
+    dataset: CocoSet, results: Sequence[Detections], class_ids: Sequence[int] | None = None
+) -> np.ndarray:
+    """Precision by IoU, recall, class and area (all, then small), or -1 where there is no true box."""
     records = [
         {"image_id": number, "category_id": each.class_id + 1, "bbox": xywh(each.box), "score": each.score}
         for number, (_, found) in enumerate(zip(dataset.images, results, strict=True), 1)
         for each in found
     ]
     if not records:
-        return {"AP": 0.0, "AP50": 0.0, "AP small": 0.0}
+        return np.zeros((1, 1, len(dataset.classes), 2))
     truth = _truth(dataset)
     scorer = COCOeval_faster(truth, truth.loadRes(records), "bbox", lvis_style=dataset.federated)
     scorer.params.maxDets = [most(dataset)]
@@ -72,12 +95,7 @@ def average_precision(
         scorer.params.catIds = [index + 1 for index in class_ids]
     scorer.evaluate()
     scorer.accumulate()
-    precision = scorer.eval["precision"][..., -1]  # by IoU, recall, class and area; -1 where there is no true box
-
-    def mean(values: np.ndarray) -> float:
-        return 100 * float(values[values >= 0].mean()) if (values >= 0).any() else 0.0
-
-    return {"AP": mean(precision[..., 0]), "AP50": mean(precision[0, ..., 0]), "AP small": mean(precision[..., 1])}
+    return scorer.eval["precision"][..., -1]
 
 
 def _truth(dataset: CocoSet) -> COCO:

@@ -39,6 +39,11 @@ def sample(path: Path) -> bytes:
     return b""
 
 
+def mark_text(mark: str) -> str:
+    """What a file holds, near one of its ends, for `read_mark` to find."""
+    return f"{_MARK}{mark}."
+
+
 def read_mark(path: Path) -> str | None:
     """The mark that ovdet gave a file, or None if it did not write the file. Metadata lies at one end."""
     found = re.search(_MARK.encode() + rb"([0-9a-f]*)\.", sample(path))
@@ -68,7 +73,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 def write_image(image: Image.Image, path: Path, mark: str = "") -> None:
     """Save the pixels alone: the source's compression and colour profile may not suit the copy."""
-    kind, text, exif = Image.registered_extensions()[path.suffix.lower()], f"{_MARK}{mark}.", Image.Exif()
+    kind, text, exif = Image.registered_extensions()[path.suffix.lower()], mark_text(mark), Image.Exif()
     exif[ExifTags.Base.Software] = text
     options: dict[str, Any] = {"GIF": {"comment": text}, "TIFF": {"software": text, "compression": "tiff_lzw"}}.get(
         kind, {"exif": exif.tobytes(), "quality": 90}
@@ -116,7 +121,7 @@ class VideoWriter:
         draft = partial_path(self._path)
         draft.parent.mkdir(parents=True, exist_ok=True)
         self._container = self._av.open(str(draft.absolute()), "w")
-        self._container.metadata["comment"] = f"{_MARK}{self._mark}."
+        self._container.metadata["comment"] = mark_text(self._mark)
         options = {"preset": "superfast", "bf": "0", "colorspace": "bt709"}
         self._stream = self._container.add_stream("h264", self._rate, options, time_base=self._tick)
         self._stream.width, self._stream.height, self._stream.pix_fmt = frame.width, frame.height, "yuv420p"

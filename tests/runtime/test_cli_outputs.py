@@ -9,11 +9,7 @@ import pytest
 from PIL import Image
 
 from runtime import Engine, OvdetError
-from tests.support.commands import lines
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from tests.support.commands import contents, lines
 
 
 def test_nothing_is_overwritten(detect, photos, tmp_path):
