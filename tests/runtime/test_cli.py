@@ -55,7 +55,7 @@ def test_a_saved_vocabulary_gives_what_its_prompts_give(ovdet, engine, photos, t
 
 def test_doctor(ovdet, bundle, tmp_path):
     light = linked_copy(bundle, tmp_path, keep_parts("text"))
-    assert "text (fp32, timm/resnet50_clip.openai): ok" in ovdet("doctor", "--bundle", light).stdout
+    assert "text (compact, timm/resnet50_clip.openai): ok" in ovdet("doctor", "--bundle", light).stdout
     manifest = light / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"background.npy": "', '"background.npy": "0'))
     assert "background.npy is damaged" in ovdet("doctor", "--bundle", light, status=1).stdout

@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from tests.support.commands import contents, lines
 
 NAMES = ["cat", 'cup: "<é>" & 猫, no']
 LOADERS = {
-    "coco": lambda masks: sv.DetectionDataset.from_coco("set/images", "set/instances.json", force_masks=masks),
+    "coco": lambda masks: sv.DetectionDataset.from_coco(
+        "set/images", "set/instances.json", force_masks=masks, mask_rasterizer="pycocotools"
+    ),
     "yolo": lambda _: sv.DetectionDataset.from_yolo("set/images", "set/labels", "set/data.yaml"),
     "voc": lambda _: sv.DetectionDataset.from_pascal_voc("set/images", "set/annotations"),
 }
@@ -45,14 +48,18 @@ def test_a_set_reads_back_as_it_was_found(ovdet, awkward, tmp_path, kind, masks)
     assert [bool(each["detections"]) for each in records.values()] == [True, True, True, False]
     ours, theirs = read_dataset("set"), LOADERS[kind](masks)
     assert list(ours.classes) == theirs.classes == NAMES and len(ours.images) == len(theirs) == 4
+    by_name = {Path(path).name: each for path, each in theirs.annotations.items()}
     for image in ours.images:
-        record, loaded = records[image.path.name], theirs.annotations[str(image.path)]
+        record, loaded = records[image.path.name], by_name[image.path.name]
         expected = record["detections"]
+        spans = [each["box"] for each in expected]
+        if masks and kind != "coco":
+            spans = [np.cumsum(mask_tools.toBbox(each["mask"]).reshape(2, 2), 0) for each in expected]
         with Image.open(image.path) as photo:
             assert photo.size == (record["width"], record["height"]) and not photo.getexif()
         for boxes, class_ids in ((image.boxes, image.class_ids), (loaded.xyxy, loaded.class_id)):
             assert class_ids.tolist() == [each["class_id"] for each in expected]
-            np.testing.assert_allclose(boxes.ravel(), np.ravel([each["box"] for each in expected]), atol=1 + 4 * masks)
+            np.testing.assert_allclose(boxes.ravel(), np.ravel(spans), atol=1 + 4 * masks)
         for index, each in enumerate(expected if masks else ()):
             assert_alike(loaded.mask[index], each["mask"])
     assert (tmp_path / "set/images/1.jpg").read_bytes() == (tmp_path / "photos/a/1.jpg").read_bytes()
