@@ -28,11 +28,12 @@ from runtime.pipeline.stage import ScoredStage
 from runtime.pipeline.stages import Join, Regions
 
 # The promises on other images are 2% of absent classes, and a precision of 0.6 for `fast` and 0.65 for the others.
+# Untrained classes get the whole 2%, since most absent classes of a fitting set are close kin of the present ones.
 AIMS = {
     "trained": Aims(precision=0.67, firing=0.015),
-    "untrained": Aims(precision=0.5, firing=0.015),
+    "untrained": Aims(precision=0.5, firing=0.02),
     "trained alone": Aims(precision=0.75),
-    "untrained alone": Aims(precision=0.6),
+    "untrained alone": Aims(precision=0.75, firing=0.007),
 }
 _FAST_AIMS = AIMS | {"trained": Aims(precision=0.61, firing=0.015)}
 

@@ -16,6 +16,7 @@ from runtime.pipeline.stages import (
     Refine,
     Regions,
     Relabel,
+    Resolve,
     Suppress,
 )
 from runtime.pipeline.stages.join import Source
@@ -23,7 +24,7 @@ from runtime.pipeline.stages.join import Source
 _DUCE_TEMPLATES = ("this is a photo of a {}",)
 _OWL = Source("owl", floor=-6, box_weight=0.4, alone=True)
 _DETECTOR = Source("detector", floor=-4, box_weight=1, classes="trained", alone=True)
-_CLIP = Source("clip", floor=-10, classes="untrained")
+_CLIP = Source("clip", floor=-10, classes="untrained", sharp_from=1 / 3, neutral=-3)
 _JOINED_IOU = 0.65
 
 
@@ -38,24 +39,27 @@ def make_presets(options: BuildOptions, parts: set[str]) -> dict[str, Preset]:
         Join(name="fast", reads=("owl",), sources=(Source("owl", floor=-16, box_weight=1),), judge="owl"),
         *fallback,
         Consolidate(reads=("joined", *(each.writes for each in fallback))),
+        Resolve(reads=("objects", "owl")),
     )
     mirrored: dict[AnyStage, Source] = {
         Owl(graph="owl_large", mirrored=True, writes="owl mirrored"): Source("owl", -6, _OWL.box_weight),
         Detector(mirrored=True, writes="detector mirrored"): Source("detector", -4, _DETECTOR.box_weight, "trained"),
     }
+    balanced = *_joined("balanced", "owl_medium", {}, []), Resolve(reads=("objects", "owl", "clip"))
     grounding = [Grounding(reads=("joined",))] * ("grounding" in parts)
     accurate: tuple[AnyStage, ...] = (
         *_joined("accurate", "owl_large", mirrored, grounding),
         Relabel(reads=("objects",), crops=10),
-        Refine(reads=("relabelled",)),
+        Resolve(reads=("relabelled", "owl", "clip")),
+        Refine(reads=("resolved",)),
     )
     duce = DuceRegions(templates=_DUCE_TEMPLATES), CentreClusters(reads=("regions",)), Suppress(reads=("clusters",))
-    open_detector = Grounding(captions=None) if grounding else Owl(graph="owl_large", count=300)
+    open_detector = Grounding(captions=None) if grounding else Owl(graph="owl_large", count=300, floor=30)
     every_box = Refine(reads=("labelled", open_detector.writes), count=10**6, floor=0, srm="min-max", mask_weight=1)
     presets = (
-        Preset("fast", rpn, options.size) if options.own_clip else Preset("fast", fast, size),
-        Preset("balanced", _joined("balanced", "owl_medium", {}, []), size),
-        Preset("accurate", accurate, large),
+        Preset("fast", rpn, options.size) if options.own_clip else Preset("fast", fast, size, tiles=True),
+        Preset("balanced", balanced, size, tiles=True),
+        Preset("accurate", accurate, large, tiles=True),
         Preset("rpn", rpn, options.size),
         Preset("duce", duce, options.size, threshold=0, templates=_DUCE_TEMPLATES),
         Preset("cooperative", (KnownAndBackground(), open_detector, every_box), large, threshold=0),

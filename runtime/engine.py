@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from numbers import Integral, Real
 from typing import Any, NoReturn, Self
 
@@ -22,19 +22,18 @@ from runtime.media.streaming import overlapped, owned_frames
 from runtime.pipeline.encoding import built_in_vocabulary, encode_classes, prepare
 from runtime.pipeline.frame import Frame
 from runtime.pipeline.models import Models
+from runtime.pipeline.nesting import parent_rows
 from runtime.pipeline.presets import Preset, choose_preset
-from runtime.pipeline.stages.segment import refined_boxes
-from runtime.pipeline.tiling import search_tiles, segment_tiles, tile_windows
+from runtime.pipeline.search import Search
 from runtime.pipeline.warm_up import warm_up
+from runtime.pipeline.windows import SMALLEST_TILE
 from runtime.results.detections import Detections
-from runtime.results.masks import Masks
 from runtime.results.tracking import Tracker
 from runtime.vocabulary.prompts import Prompts, parse_prompts
 from runtime.vocabulary.vocabulary import Vocabulary
 
 Threshold = float | Mapping[str, float] | None
 _RECENT_VOCABULARIES = 8
-_SMALLEST_TILE = 128
 
 
 class Engine:
@@ -88,7 +87,7 @@ class Engine:
             vocabulary = self._built_in
         else:
             vocabulary = prompts if isinstance(prompts, Vocabulary) else self._encoded(prompts)
-        vocabulary.derived(self._identity, lambda: prepare(self._models, self.preset, self._backend.lane, vocabulary))
+        self._searched(vocabulary)
         return vocabulary
 
     def detect(
@@ -101,34 +100,33 @@ class Engine:
         masks: bool = False,
         bgr: bool = False,
         tile: int | None = None,
+        exclusive: bool = False,
+        inside: Mapping[str, str] | None = None,
     ) -> Detections:
         """Find the prompts' objects in a path, encoded bytes, a PIL image or an RGB uint8 array.
 
         `threshold` is the lowest score to keep: one number, or a dict from class name to number, with the
         preset's default for the other classes. `masks` adds a mask to each detection, `bgr` says that an
         array is in OpenCV's channel order, and `tile` also searches tiles of that many pixels, for small objects.
+        Without `tile`, a long or crowded picture is tiled as it needs; 0 turns that off. `exclusive` gives each object
+        only its best label. `inside` maps a class to another, and keeps its objects only within one of the other's.
         """
         vocabulary = self.vocabulary(prompts)
         floors = self.thresholds(vocabulary, threshold)[vocabulary.ids]
         if not isinstance(max_detections, Integral) or max_detections < 1:
             raise InputError(f"max_detections must be a whole number from 1, not {max_detections!r}.")
-        if tile is not None and (not isinstance(tile, Integral) or tile < _SMALLEST_TILE):
-            raise InputError(f"tile is a size in pixels, from {_SMALLEST_TILE}, not {tile!r}.")
+        if tile is not None and (not isinstance(tile, Integral) or (tile != 0 and tile < SMALLEST_TILE)):
+            raise InputError(f"tile is a size in pixels, from {SMALLEST_TILE}, or 0 for no tiles, not {tile!r}.")
         if masks and "sam" not in self.bundle.parts:
             raise self.bundle.lacks("SAM, which masks need", "--masks")
+        search = Search(
+            self.preset, floors, parent_rows(vocabulary, inside or {}), max_detections, masks, exclusive, tile
+        )
         picture = read_image(image, bgr=bgr, at_least=None if tile else self.preset.decode_size)
-        windows = tile_windows(picture.size, tile) if tile else np.array([(0, 0, *picture.size)])
-        with self.frame(picture, vocabulary) as frame:
-            search = self.preset.search
-            found = search_tiles(frame, windows, search) if len(windows) > 1 else search(frame)
-            found = found.take(found.scores >= floors[found.rows]).best(max_detections)
-            boxes, found_masks = found.boxes, None
-            if masks:
-                patches = segment_tiles(frame, windows, boxes)
-                boxes, found_masks = refined_boxes(frame, boxes, patches), Masks(patches, picture.size)
-        class_ids = vocabulary.ids[found.rows]
-        labels = [vocabulary.names[index] for index in class_ids.tolist()]
-        return Detections(boxes, found.scores, class_ids, labels, picture.size, found_masks)
+        with self.frame(picture, self._searched(vocabulary)) as frame:
+            return search(
+                frame, cache(lambda: picture if picture.image.size == picture.size else read_image(image, bgr=bgr))
+            )
 
     def detect_batch(
         self, images: Iterable[ImageLike], prompts: Prompts | Vocabulary | None = None, **options: Any
@@ -199,6 +197,12 @@ class Engine:
     @cached_property
     def _built_in(self) -> Vocabulary:
         return built_in_vocabulary(self._models)
+
+    def _searched(self, vocabulary: Vocabulary) -> Vocabulary:
+        """The form of a vocabulary that the stages take."""
+        return vocabulary.derived(
+            self._identity, lambda: prepare(self._models, self.preset, self._backend.lane, vocabulary)
+        )
 
     def _encoded(self, prompts: Prompts) -> Vocabulary:
         """The prompts as a vocabulary, which is remembered unless it has examples."""

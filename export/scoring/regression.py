@@ -18,6 +18,7 @@ Weights = dict[str, dict[str, float]]
 _OVERLAPS = (0.5, 0.6, 0.7, 0.8)  # a box is as right as the share of these IoUs at which it matches a label
 _NMS = 0.65
 _PER_IMAGE = 200
+_ROUNDS = 8
 
 
 class Aims(NamedTuple):
@@ -32,7 +33,7 @@ class Sample(NamedTuple):
 
     image: LabelledImage
     evidence: Evidence
-    group: int  # the set that the image is from
+    group: int  # the set that the image is from, of which the first is the main one
     classes: np.ndarray  # (C,) bool: the set's classes that a model was trained on
     partial: bool  # whether a class that has no box may still be in the image
 
@@ -51,13 +52,16 @@ def fit_stage(formulas: Mapping[str, Formula], samples: Sequence[Sample], aims: 
     """
     weights: Weights = {}
     for name, formula in sorted(formulas.items(), key=lambda each: not each[1].alone):
-        own = [each for each in samples if np.any(each.evidence.applies.get(name))]
+        # The further sets box few of the trained classes that their images show.
+        own = [n for n in samples if np.any(n.evidence.applies.get(name)) and not (formula.trained and n.group)]
         if not own or (fitted := _regress(name, formula, own)) is None:
             continue
         sure = {n: each for n, each in weights.items() if formulas[n].trained == formula.trained and not formula.alone}
         aim = aims[("trained" if formula.trained else "untrained") + " alone" * formula.alone]
-        for _ in range(3 if sure else 1):  # the sources that are sure by themselves take a share of the aims
-            fitted["bias"] += _shift(own, sure | {name: fitted}, formula.trained, aim)
+        for _ in range(_ROUNDS):  # the sources that are sure by themselves do not move, so one shift falls short
+            fitted["bias"] += (shift := _shift(own, sure | {name: fitted}, formula.trained, aim))
+            if abs(shift) < 0.01:
+                break
         weights[name] = {feature: round(weight, 4) for feature, weight in fitted.items()}
     return weights
 

@@ -8,12 +8,15 @@ from runtime.errors import InputError
 from runtime.vocabulary.class_files import read_prompts
 from runtime.vocabulary.prompts import Description, Example
 from runtime.vocabulary.vocabulary import Vocabulary
+from runtime.vocabulary.wording import refuse_lists
 
 
 def parse_classes(
     names: list[str], file: Path | None, examples: list[str]
 ) -> tuple[dict[str, list[Description]], list[Path]]:
     """The classes that the options describe, and the example images that they read."""
+    for name in names:
+        refuse_lists(name)
     classes: dict[str, list[Description]] = {name: [name] for name in names}
     for name, synonyms in (read_prompts(file) if file else {}).items():
         classes.setdefault(name, []).extend(synonyms)

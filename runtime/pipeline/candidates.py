@@ -26,9 +26,15 @@ class Candidates(NamedTuple):
         return found.take((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1]))
 
     @classmethod
-    def best_pairs(cls, boxes: np.ndarray, scores: np.ndarray, rows: np.ndarray, count: int) -> "Candidates":
-        """The `count` highest of `scores` (R, K), which pair the `boxes` (R, 4) with the vocabulary's `rows` (K,)."""
+    def best_pairs(
+        cls, boxes: np.ndarray, scores: np.ndarray, rows: np.ndarray, count: int, floor: float = np.inf
+    ) -> "Candidates":
+        """The `count` highest of `scores` (R, K), which pair the `boxes` (R, 4) with the vocabulary's `rows` (K,).
+
+        Every pair that reaches `floor` is kept, however many they are.
+        """
         flat = scores.ravel()
+        count = max(count, int(np.count_nonzero(flat >= floor)))
         lowest = np.partition(flat, -count)[-count] if flat.size > count else -np.inf
         chosen = np.flatnonzero(flat >= lowest)
         regions, columns = np.divmod(chosen[np.argsort(-flat[chosen], kind="stable")[:count]], scores.shape[1])

@@ -16,12 +16,16 @@ from runtime.pipeline.stages.clip import embed, run_backbone
 from runtime.vocabulary.language import other_script
 from runtime.vocabulary.prompts import Example, Wanted
 from runtime.vocabulary.vocabulary import Vocabulary
+from runtime.vocabulary.wording import bare
 
+BorrowLane = Callable[[], AbstractContextManager[Lane]]
 _ADD_CLIP = "--preset balanced"
 
 
 def encode_classes(models: Models, preset: Preset, lane: Lane, classes: Sequence[Wanted]) -> Vocabulary:
     """A vocabulary with its examples embedded. `prepare` adds the text."""
+    known = models.words.covered
+    classes = [each._replace(phrases=tuple(dict.fromkeys(bare(n, known) for n in each.phrases))) for each in classes]
     first: dict[object, int] = {}
     for position, each in enumerate(classes):
         first.setdefault(position if each.examples else frozenset(each.phrases), position)
@@ -39,10 +43,11 @@ def encode_classes(models: Models, preset: Preset, lane: Lane, classes: Sequence
     return vocabulary
 
 
-def prepare(
-    models: Models, preset: Preset, borrow_lane: Callable[[], AbstractContextManager[Lane]], vocabulary: Vocabulary
-) -> None:
-    """Add the text embeddings that the preset needs, or say which class it cannot serve and why."""
+def prepare(models: Models, preset: Preset, borrow_lane: BorrowLane, vocabulary: Vocabulary) -> Vocabulary:
+    """Add the text embeddings that the preset needs, or say which class it cannot serve and why.
+
+    Returns the vocabulary that the stages search, which may have further rows.
+    """
     served = np.zeros(len(vocabulary.ids), bool)
     for stage in preset.stages:
         served |= stage.serves(models, vocabulary)
@@ -51,13 +56,22 @@ def prepare(
         raise _refusal(
             models, preset, vocabulary.names[vocabulary.ids[row]], _obstacle(models, preset, vocabulary, row)
         )
+    _add_text(models, preset, borrow_lane, vocabulary)
+    for stage in preset.stages:
+        vocabulary = stage.extended(models, vocabulary)
+    _add_text(models, preset, borrow_lane, vocabulary)
+    return vocabulary
+
+
+def _add_text(models: Models, preset: Preset, borrow_lane: BorrowLane, vocabulary: Vocabulary) -> None:
     for part in dict.fromkeys(part for stage in preset.stages for part in stage.embeddings(models, vocabulary)):
         templates = preset.templates if part == "text" else ()
         encoder = models.text(part, templates)
-        if encoder.tower.model not in vocabulary.text_embeddings:
+        held = vocabulary.text_embeddings.get(encoder.tower.model, ())
+        if len(held) < len(vocabulary.ids):
             with borrow_lane() as lane:
-                embeddings = encoder.classes(lane, models.readable(vocabulary, part, templates))
-            vocabulary.text_embeddings[encoder.tower.model] = embeddings
+                added = encoder.classes(lane, models.readable(vocabulary, part, templates)[len(held) :])
+            vocabulary.text_embeddings[encoder.tower.model] = np.concatenate([held, added]) if len(held) else added
 
 
 def _obstacle(models: Models, preset: Preset, vocabulary: Vocabulary, row: int) -> str:
@@ -100,4 +114,4 @@ def built_in_vocabulary(models: Models, count: int | None = None) -> Vocabulary:
         for part in models.lexicon_parts
         if models.lexicon(part).background == background
     }
-    return Vocabulary(names, np.arange(len(rows)), tuple((name,) for name in names), embeddings)
+    return Vocabulary(names, np.arange(len(rows)), tuple((name,) for name in names), embeddings, built_in=True)

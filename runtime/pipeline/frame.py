@@ -30,6 +30,10 @@ class Frame:
     segmenting: bool = False  # whether the lane holds SAM's features of this picture
     _canvases: dict[tuple[int, int, float], Canvas] = field(default_factory=dict, init=False)
 
+    def showing(self, picture: Picture) -> "Frame":
+        """The same search on the same lane, in another picture."""
+        return Frame(picture, self.vocabulary, self.models, self.lane)
+
     def graph(self, family: str) -> str:
         """The name of the graph that suits this picture's shape."""
         width, height = self.picture.size

@@ -10,7 +10,8 @@ from runtime.bundle.settings import OwlSettings
 from runtime.bundle.shapes import MOST_STRETCH
 from runtime.media.images import Picture
 
-_STRETCH_COST = 0.5  # in logs: a grid that distorts the picture by 10% must have 5% more patches to be chosen
+_SHAPE_KEPT = 0.8  # in logs: the checkpoints were trained on squares, so the best grid is squarer than the picture
+_STRETCH_COST = 0.5  # a grid that is 10% off that shape must have 5% more patches to be chosen
 _GREY = 128  # what the checkpoints were trained to see beyond a picture's edge
 
 
@@ -28,7 +29,8 @@ def choose_grid(size: tuple[int, int], side: int, count: int) -> tuple[int, int]
     """The columns and rows, of `side` at most and `count` patches in all, that best suit a picture's shape."""
     columns, rows = np.mgrid[1 : side + 1, 1 : side + 1].reshape(2, -1)
     stretch = np.abs(np.log(columns / rows * size[1] / size[0]))
-    merit = np.log(columns * rows) - _STRETCH_COST * stretch - 10 * np.maximum(stretch - math.log(MOST_STRETCH), 0)
+    unusual = np.abs(np.log(columns / rows) - _SHAPE_KEPT * math.log(size[0] / size[1]))
+    merit = np.log(columns * rows) - _STRETCH_COST * unusual - 10 * np.maximum(stretch - math.log(MOST_STRETCH), 0)
     best = np.where(columns * rows <= count, merit, -np.inf).argmax()
     return int(columns[best]), int(rows[best])
 

@@ -22,6 +22,7 @@ class Preset(Struct, frozen=True):
     decode_size: int  # a large JPEG is decoded with a long side of no less than this
     threshold: float = THRESHOLD
     templates: tuple[str, ...] = ()  # for CLIP's text; none means the part's own
+    tiles: bool = False  # whether a long or crowded picture is also searched in tiles, unless the caller says otherwise
 
     def __post_init__(self) -> None:
         written: list[str] = []

@@ -37,6 +37,10 @@ class Stage(Struct, frozen=True, kw_only=True, tag=True, tag_field="stage"):
         """The names of the bundle's score weights that it reads."""
         return ()
 
+    def extended(self, models: Models, vocabulary: Vocabulary) -> Vocabulary:
+        """The vocabulary with any further rows that it wants the other stages to search for."""
+        return vocabulary
+
     def embeddings(self, models: Models, vocabulary: Vocabulary) -> tuple[str, ...]:
         """The parts whose text embeddings it needs the vocabulary to hold."""
         return ()

@@ -1,54 +1,55 @@
-"""Searches a large picture in overlapping tiles, and joins what the seams cut."""
+"""Searches a picture in closer views, and joins what the seams cut."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
-from box_kernels import bcc
-from runtime.errors import InputError
+from box_kernels import bcc, gatherers
 from runtime.media.images import Picture
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.frame import Frame
 from runtime.pipeline.stages.segment import segment
 from runtime.results.masks import Patch
 
-MAX_TILES = 1000
-_OVERLAP = 0.2
 _EDGE = 0.01  # a box this close to a seam, in tile sizes, counts as cut
-_PER_TILE = 100
 _INSIDE = 0.7  # a piece belongs to an object that was seen whole if this share of it lies in that box ...
 _WHOLE_SCORE = 0.5  # ... and the object has at least this share of the piece's score
 _ALIGNED = 0.6  # two pieces continue each other if they share this much of their joint width or height ...
 _PIECE_SCORE = 0.3  # ... and the weaker has at least this share of the stronger's score
 
 
-def tile_windows(size: tuple[int, int], tile: int) -> np.ndarray:
-    """Integer windows (T, 4): the whole picture, then 4:3 tiles whose long side is `tile`."""
-    sides = (tile, tile * 3 // 4) if size[0] >= size[1] else (tile * 3 // 4, tile)
-    spans = []
-    for length, side in zip(size, map(min, size, sides), strict=True):
-        starts = np.linspace(0, length - side, math.ceil((length - side) / (side * (1 - _OVERLAP))) + 1)
-        spans.append([(round(start), round(start) + side) for start in starts])
-    if len(spans[0]) * len(spans[1]) > MAX_TILES:
-        raise InputError(f"tile={tile} cuts this image into more than {MAX_TILES} tiles. Use larger tiles.")
-    tiles = [(x1, y1, x2, y2) for y1, y2 in spans[1] for x1, x2 in spans[0]]
-    return np.array(list(dict.fromkeys([(0, 0, *size), *tiles])))
+def search_tiles(
+    frame: Frame, windows: np.ndarray, whole: Candidates, search: Callable[[Frame], Candidates]
+) -> Candidates:
+    """Merges `whole`, which was found in the first window, with what `search` finds in each of the others."""
+    uncut, cut = zip(*(_search_window(frame, window, search) for window in windows[1:]), strict=True)
+    whole, origins = Candidates.concatenate(whole, *uncut), np.repeat(range(len(cut)), [len(each.rows) for each in cut])
+    return _merged(whole, _join_pieces(Candidates.concatenate(*cut), origins, whole))
 
 
-def search_tiles(frame: Frame, windows: np.ndarray, search: Callable[[Frame], Candidates]) -> Candidates:
-    """Run `search` on every window. Returns merged candidates in the whole picture's pixels."""
-    seen_whole, cut = [search(frame).best(_PER_TILE)], []
-    for window in windows[1:]:
-        found = search(_window_frame(frame, window)).best(_PER_TILE)
-        found = found._replace(boxes=found.boxes + np.tile(window[:2], 2).astype(np.float32))
-        near = np.abs(found.boxes - window) < _EDGE * (window[2:] - window[:2]).max()
-        at_seam = (near & (window != windows[0])).any(1)
-        seen_whole.append(found.take(~at_seam))
-        cut.append(found.take(at_seam))
-    whole, origins = Candidates.concatenate(*seen_whole), np.repeat(range(len(cut)), [len(each.rows) for each in cut])
-    found = Candidates.concatenate(whole, _join_pieces(Candidates.concatenate(*cut), origins, whole))
-    return found.merged(bcc(found.boxes, found.scores, found.rows))
+def search_close_ups(
+    frame: Frame, windows: np.ndarray, whole: Candidates, search: Callable[[Frame], Candidates], wanted: np.ndarray
+) -> Candidates:
+    """Merges `whole` with the objects of the `wanted` (C,) classes that `search` finds uncut in the windows."""
+    found = Candidates.concatenate(*(_search_window(frame, window, search)[0] for window in windows))
+    return _merged(whole, found.take(wanted[found.rows]))
+
+
+def _search_window(
+    frame: Frame, window: np.ndarray, search: Callable[[Frame], Candidates]
+) -> tuple[Candidates, Candidates]:
+    """The candidates that lie within a window, and those that its edge cuts, in the whole picture's pixels."""
+    found = search(_window_frame(frame, window))
+    found = found._replace(boxes=found.boxes + np.tile(window[:2], 2).astype(np.float32))
+    near = np.abs(found.boxes - window) < _EDGE * (window[2:] - window[:2]).max()
+    at_seam = (near & (window != (0, 0, *frame.picture.size))).any(1)
+    return found.take(~at_seam), found.take(at_seam)
+
+
+def _merged(*parts: Candidates) -> Candidates:
+    found = Candidates.concatenate(*parts)
+    found = found.merged(bcc(found.boxes, found.scores, found.rows))
+    return found.take(~gatherers(found.boxes, found.scores, found.rows))
 
 
 def _join_pieces(cut: Candidates, origins: np.ndarray, whole: Candidates) -> Candidates:
@@ -103,4 +104,4 @@ def segment_tiles(frame: Frame, windows: np.ndarray, boxes: np.ndarray) -> list[
 def _window_frame(frame: Frame, window: np.ndarray) -> Frame:
     frame.segmenting = False  # the lane is about to hold another picture's features
     shown = frame.picture.image.crop(tuple(window.tolist()))
-    return Frame(Picture(shown, shown.size), frame.vocabulary, frame.models, frame.lane)
+    return frame.showing(Picture(shown, shown.size))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from box_kernels import despeckle
+
 
 class Patch(NamedTuple):
     """The part of a logit grid that holds one mask."""
@@ -54,7 +56,7 @@ class Masks:
         grid = Image.fromarray(logits.astype(np.float32))
         shown = ((np.array([low, high]) - window[:2]) / (window[2:] - window[:2])).clip(0, 1) * grid.size
         grown = grid.resize(tuple((high - low).tolist()), Image.Resampling.BILINEAR, tuple(shown.ravel().tolist()))
-        return tuple(low.tolist()), np.asarray(grown) > 0
+        return tuple(low.tolist()), despeckle(np.asarray(grown) > 0)
 
     def take(self, indices: Sequence[int]) -> "Masks":
         return Masks([self._patches[index] for index in indices], self._size)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from runtime.errors import PromptError
 from runtime.media.images import ImageLike
+from runtime.vocabulary.wording import refuse_lists
 
 MAX_CLASSES = 50_000
 _MAX_CHARACTERS = 1000  # far past the token limit; spares the tokenizer a huge text
@@ -52,7 +53,7 @@ def parse_prompts(prompts: Prompts) -> list[Wanted]:
     if isinstance(prompts, Mapping):
         classes = [_described(name, descriptions) for name, descriptions in prompts.items()]
     else:
-        classes = [Wanted(name, (clean(name),)) for name in ([prompts] if isinstance(prompts, str) else prompts)]
+        classes = [_described(name, ()) for name in ([prompts] if isinstance(prompts, str) else prompts)]
     if not classes:
         raise PromptError("The prompt list is empty. Give at least one prompt, or none at all to label everything.")
     if len(classes) > MAX_CLASSES:
@@ -64,6 +65,8 @@ def _described(name: str, descriptions: Description | Iterable[Description]) -> 
     own = clean(name)
     single = isinstance(descriptions, str | Example) or not isinstance(descriptions, Iterable)
     listed: list = [descriptions] if single else list(descriptions)
+    if not listed:
+        refuse_lists(name)
     phrases = dict.fromkeys(clean(each) for each in listed if not isinstance(each, Example))
     examples = tuple(each for each in listed if isinstance(each, Example))
     return Wanted(name, tuple(phrases) if listed else (own,), examples)

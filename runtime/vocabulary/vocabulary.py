@@ -3,7 +3,7 @@
 import json
 import os
 import zipfile
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,6 +33,7 @@ class Vocabulary:
     phrases: tuple[tuple[str, ...], ...]
     text_embeddings: dict[str, np.ndarray] = field(default_factory=dict)
     example_embeddings: dict[str, np.ndarray] = field(default_factory=dict)
+    built_in: bool = False  # it stands for a call without prompts, where each object gets one label
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -50,6 +51,13 @@ class Vocabulary:
         """(C,) bool: the class was given examples."""
         shown = [each.any(1) for each in self.example_embeddings.values()]
         return np.any([np.zeros(len(self.ids), bool), *shown], 0)
+
+    def extended(self, phrases: Sequence[str]) -> "Vocabulary":
+        """A copy with one more class for each phrase. Its text embeddings do not have their rows yet."""
+        ids = np.concatenate([self.ids, len(self.names) + np.arange(len(phrases))])
+        examples = {model: np.pad(each, ((0, len(phrases)), (0, 0))) for model, each in self.example_embeddings.items()}
+        more = tuple((each,) for each in phrases)
+        return Vocabulary((*self.names, *phrases), ids, self.phrases + more, dict(self.text_embeddings), examples)
 
     def named(self, name: str, complaint: str) -> np.ndarray:
         """Which of `names` (N,) are `name`, however it is spelled. With none, the error starts with `complaint`."""

@@ -10,10 +10,11 @@ from runtime.pipeline.stages.owl import Owl
 from runtime.pipeline.stages.papers import CentreClusters, DuceRegions, KnownAndBackground, Suppress
 from runtime.pipeline.stages.regions import Regions
 from runtime.pipeline.stages.relabel import Relabel
+from runtime.pipeline.stages.resolve import Resolve
 from runtime.pipeline.stages.segment import Refine
 
 AnyStage = (
-    (Owl | Detector | ClipOpinion | Regions | Grounding | Join | Consolidate | Relabel | Refine)
+    (Owl | Detector | ClipOpinion | Regions | Grounding | Join | Consolidate | Relabel | Resolve | Refine)
     | (DuceRegions | CentreClusters | Suppress | KnownAndBackground)
     | (Prefer | Mirror)
 )

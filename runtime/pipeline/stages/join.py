@@ -19,12 +19,16 @@ class Source(Struct, frozen=True):
     box_weight: float = 0.0  # its say in the joined box; with none, it only gives opinions on the others' boxes
     classes: str = "all"  # or "trained" or "untrained"
     alone: bool = False  # whether a high score of its own is enough, whatever the others say
+    # A coarse feature map says little about a small box. Below this share of the picture's side, the source's logit
+    # fades towards `neutral`.
+    sharp_from: float = 0.0
+    neutral: float = 0.0
 
 
 class Join(ScoredStage, frozen=True, kw_only=True):
     """Scores the sources' best `count` candidates each, by what every source says about the same object and class.
 
-    A source's features are the logit of its own candidate there, and that candidate's overlap. Classes that the part
+    A source's feature is the logit of its own candidate there. Classes that the part
     `judge` was trained on have weights of their own. The weights are named "<name>.trained" and "<name>.untrained".
     """
 
@@ -32,6 +36,7 @@ class Join(ScoredStage, frozen=True, kw_only=True):
     sources: tuple[Source, ...]  # one for each of `reads`
     judge: str
     count: int = 400
+    floor: float = 0.04  # candidates from this score are taken beyond `count`
     writes: str = "joined"
 
     @property
@@ -47,7 +52,6 @@ class Join(ScoredStage, frozen=True, kw_only=True):
             }
             boxed = [name for name, each in own.items() if each.box_weight]
             weights = {name: (name in boxed) / len(boxed) for name in own}
-            weights |= {f"{name} overlap": 0.0 for name in boxed if len(boxed) > 1}
             parts = tuple(dict.fromkeys(each.part for each in own.values()))
             formulas[f"{self.name}.{kind}"] = Formula(weights, parts, kind == "trained")
             for name, each in own.items():
@@ -57,7 +61,8 @@ class Join(ScoredStage, frozen=True, kw_only=True):
 
     def evidence(self, frame: Frame, *inputs: Candidates) -> Evidence:
         proposed = [
-            found.best(self.count * bool(each.box_weight)) for found, each in zip(inputs, self.sources, strict=True)
+            found.best(max(self.count, int((found.scores >= self.floor).sum())) * bool(each.box_weight))
+            for found, each in zip(inputs, self.sources, strict=True)
         ]
         found, origin = (
             Candidates.concatenate(*proposed),
@@ -66,7 +71,10 @@ class Join(ScoredStage, frozen=True, kw_only=True):
         features, sums, weights = {}, 1e-9 * found.boxes, np.full(len(origin), 1e-9, np.float32)
         for number, (name, own, source) in enumerate(zip(self.reads, inputs, self.sources, strict=True)):
             boxes, scores, overlap = _views(found, origin != number, own)
-            features[name], features[f"{name} overlap"] = np.maximum(logit(scores), source.floor), overlap
+            features[name] = np.maximum(logit(scores), source.floor) - source.neutral
+            if source.sharp_from:
+                sides = np.sqrt(((found.boxes[:, 2:] - found.boxes[:, :2]) / frame.picture.size).prod(1))
+                features[name] *= np.minimum(sides / source.sharp_from, 1)
             say = source.box_weight * scores * overlap**2
             sums, weights = sums + say[:, None] * boxes, weights + say
         trained = frame.models.trained(frame.vocabulary, self.judge).mask[found.rows]

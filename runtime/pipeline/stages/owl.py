@@ -53,6 +53,7 @@ class Owl(Stage, frozen=True, kw_only=True):
     graph: str  # which sets the number of patches
     mirrored: bool = False
     count: int = 600
+    floor: float = -3.0  # pairs from this logit are kept beyond `count`, since they might pass the threshold
     writes: str = "owl"
 
     @property
@@ -87,7 +88,7 @@ class Owl(Stage, frozen=True, kw_only=True):
         logits = np.concatenate(matches, 1)[: patches.used, : len(rows)]
         boxes = frame.placed(boxes, patches.extent)
         boxes = unmirrored(boxes, frame.picture.size[0]) if self.mirrored else boxes
-        found = Candidates.best_pairs(boxes, logits, rows, self.count)
+        found = Candidates.best_pairs(boxes, logits, rows, self.count, self.floor)
         return found._replace(scores=sigmoid(found.scores))
 
 

@@ -1,0 +1,128 @@
+"""The further phrases that are searched on a user's behalf, and what each means for the user's classes.
+
+A general word is found through its kinds, a colour or state competes with its alternatives, and the name of a limb
+gives way to the whole object.
+"""
+
+import math
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from runtime.vocabulary.lexicon import Lexicon
+from runtime.vocabulary.vocabulary import Vocabulary
+from runtime.vocabulary.wording import PREPOSITIONS
+
+# Within a group, the alternatives exclude each other. Words joined by / are too close to compete, and the first of
+# them stands for all.
+_ATTRIBUTES = [
+    [alternative.split("/") for alternative in group.split()]
+    for group in (
+        "red/maroon orange yellow/gold/golden green blue/navy/turquoise purple/violet "
+        "pink brown/tan/beige black white gray/grey/silver",
+        "open/opened closed/shut",
+        "standing/walking sitting/seated lying/sleeping",
+        "empty full",
+        "ripe unripe",
+        "lit unlit",
+    )
+]
+_LIMBS = {
+    *("face", "head", "eye", "nose", "mouth", "ear", "neck", "arm", "hand", "leg", "foot", "paw", "tail", "wing"),
+    *("beak", "horn", "hoof", "whisker", "tongue", "trunk", "tusk", "mane", "wheel", "tire", "door", "window", "roof"),
+    *("mirror", "headlight", "windshield", "bumper", "seat", "handle", "lid", "spout", "engine", "keyboard", "button"),
+}
+_KIND_PENALTY = 0.4  # logits times the log of the number of untrained kinds, each of which may fire by mistake
+
+
+class Contest(NamedTuple):
+    """A class with a colour or state, and the rows of the same phrase with each alternative."""
+
+    row: int
+    rivals: list[int]
+
+
+class Expansion(NamedTuple):
+    phrases: list[str]  # one for each row after the user's own
+    sources: np.ndarray  # (L,) a candidate of such a row ...
+    targets: np.ndarray  # (L,) ... also counts for this row of the user's ...
+    penalties: np.ndarray  # (L,) ... less so many logits
+    contests: list[Contest]
+    wholes: list[tuple[int, int]]  # a limb's row, and the row of the object that it belongs to
+
+
+def expand(vocabulary: Vocabulary, lexicon: Lexicon, trained: Collection[str]) -> Expansion:
+    """`trained` holds the names of the classes that a model was trained on."""
+    shown = vocabulary.has_examples
+    rows = {own[0]: row for row, own in enumerate(vocabulary.phrases) if len(own) == 1 and not shown[row]}
+    phrases: list[str] = []
+
+    def row_of(phrase: str) -> int:
+        if phrase not in rows:
+            rows[phrase] = len(vocabulary.ids) + len(phrases)
+            phrases.append(phrase)
+        return rows[phrase]
+
+    links: list[tuple[int, int, float]] = []
+    contests, wholes = [], []
+    for row, own in enumerate(vocabulary.phrases):
+        if not own or shown[row]:
+            continue
+        kinds = list(dict.fromkeys(kind for phrase in own for kind in _kinds(phrase, lexicon, trained)))
+        penalty = _KIND_PENALTY * math.log(1 + sum(kind not in trained for kind in kinds))
+        links += [(row_of(kind), row, penalty * (kind not in trained)) for kind in kinds]
+        if own[0] in lexicon.first_name:  # a name such as "orange" or "solid color"
+            continue
+        if len(own) == 1 and (rivals := list(_rivals(own[0]))):
+            contests.append(Contest(row, list(map(row_of, rivals))))
+            attribute, _, noun = own[0].partition(" ")
+            if _alternatives(attribute) and lexicon.first_name.get(noun) in trained:
+                links.append((row_of(noun), row, 0))  # a detector finds the object, and the contest then judges it
+        if (whole := _whole(own[0])) in lexicon.covered:
+            wholes.append((row, row_of(whole)))
+    sources, targets, penalties = np.array(links, np.float32).reshape(-1, 3).T
+    return Expansion(phrases, sources.astype(int), targets.astype(int), penalties, contests, wholes)
+
+
+def _kinds(phrase: str, lexicon: Lexicon, trained: Collection[str]) -> list[str]:
+    """The background's entries under a general word, and the trained classes that end in it: "baseball bat"."""
+    if lexicon.first_name.get(phrase) in trained:  # a "hot dog" is no dog
+        return []
+    entries = [] if phrase in lexicon.first_name else lexicon.covered.get(phrase, [])
+    listed = [lexicon.background.groups[index][0] for index in entries]
+    # Several words have "person" as their one entry, and a person is not always a "woman".
+    return listed * (len(listed) > 1) + [name for name in trained if name.endswith(f" {phrase}")]
+
+
+def _alternatives(word: str) -> list[str]:
+    for group in _ATTRIBUTES:
+        if any(word in alternative for alternative in group):
+            return [alternative[0] for alternative in group if word not in alternative]
+    return []
+
+
+def _rivals(phrase: str) -> Iterator[str]:
+    """The phrase with each alternative to its colour or state. With two colours, as in "black and white", none."""
+    words = phrase.split(" ")
+    # The last word is a noun ("sliced orange") unless it is a pose ("person sitting").
+    places = [n for n, word in enumerate(words) if _alternatives(word) and (n + 1 < len(words) or word.endswith("ing"))]
+    places = [
+        n
+        for n in places
+        if words[n] != "orange" or words[n + 1] not in (*PREPOSITIONS, "juice", "slice", "peel", "tree")
+    ]
+    for place in places:
+        alternatives = _alternatives(words[place])
+        if len(words) > 1 and not any(
+            words[place] != words[n] and _alternatives(words[n])[-1] in alternatives for n in places
+        ):
+            yield from (" ".join([*words[:place], each, *words[place + 1 :]]) for each in alternatives)
+
+
+def _whole(phrase: str) -> str:
+    """ "cat" for "cat ear", "cat's ear" or "ear of a cat", and else an empty string."""
+    found = re.fullmatch(r"(?P<limb>\w+) of (?:an? |the )?(?P<whole>.+)", phrase)
+    found = found or re.fullmatch(r"(?P<whole>.+?)(?:'s)? (?P<limb>\w+)", phrase)
+    return found["whole"] if found and found["limb"] in _LIMBS else ""
