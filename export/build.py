@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from export.options import BuildOptions, flags, merged
 from export.part_builder import make_part
-from export.parts import PARTS, wants_grounding
+from export.parts import PARTS, Source, wants_grounding
 from export.presets import make_presets
 from export.score_weights import choose_score_weights, read_score_weights
 from export.targets import best_target
@@ -54,20 +54,12 @@ def build(
 
         bundle = Bundle(out, Manifest(options.target, options=record))
         names, graphs = wanted(options, old, given)
-        changed = {name for name in record | old.options if record.get(name) != old.options.get(name)}
+        sources = _sources(bundle, options, old, names, graphs)
         for name in names:
-            try:
-                if options.calibration and "calibration" in PARTS[name].options and not options.calibration.is_dir():
-                    raise InputError(f"There is no folder of photos at {options.calibration}, for --calibration.")
-                source = PARTS[name].source(options, graphs)
-            except InputError as missing:  # such as a head that was deleted after the earlier build
-                same = old.target == options.target and changed.isdisjoint(("precision", *PARTS[name].options))
-                if not (same and name in old.parts and bundle.is_whole(old.parts[name])):
-                    raise
-                log.info("%s: kept as it is, since it cannot be made again. %s", name, missing)
-                bundle.parts[name] = old.parts[name]
-            else:
-                bundle.parts[name] = make_part(bundle, name, source, options, force)
+            if source := sources.get(name):
+                earlier = [bundle.parts[each].recipe for each in PARTS[name].needs]
+                source = source._replace(settings=(source.settings, earlier)) if earlier else source
+            bundle.parts[name] = make_part(bundle, name, source, options, force) if source else old.parts[name]
         _describe(bundle, options, old, own_scores)
         bundle.save()
         _remove_replaced_parts(bundle)
@@ -87,6 +79,31 @@ def wanted(options: BuildOptions, old: Manifest, given: dict[str, Any]) -> tuple
     names |= {part for name in old.presets if name in presets for part in presets[name].parts} - {"sam"}
     graphs = {graph for each in presets.values() if names >= set(each.parts) for graph in each.graphs}
     return [name for name in PARTS if name in names], graphs
+
+
+def _sources(
+    bundle: Bundle, options: BuildOptions, old: Manifest, names: list[str], graphs: set[str]
+) -> dict[str, Source]:
+    """What to make each part from. One whose files are gone is left out, with the parts it was made to fit."""
+    record, sources = bundle.manifest.options, {}
+    changed = {name for name in record | old.options if record.get(name) != old.options.get(name)}
+    for name in names:
+        row = PARTS[name]
+        try:
+            if options.calibration and "calibration" in row.options and not options.calibration.is_dir():
+                raise InputError(f"There is no folder of photos at {options.calibration}, for --calibration.")
+            sources[name] = row.source(options, graphs)
+        except InputError as missing:  # such as a head that was deleted after the earlier build
+            same = old.target == options.target and changed.isdisjoint(("precision", *row.options))
+            if same and all(each in old.parts and bundle.is_whole(old.parts[each]) for each in (name, *row.needs)):
+                log.info("%s: kept as it is, since it cannot be made again. %s", name, missing)
+                sources = {each: source for each, source in sources.items() if each not in row.needs}
+            elif kept := {each: record[each] for each in row.options if each in record.keys() - changed}:
+                hint = f"The earlier build had {flags(kept)}. Give what is missing again, or add --reset."
+                raise InputError(f"{missing}\n{hint}") from missing
+            else:
+                raise
+    return sources
 
 
 def _old_manifest(out: Path, reset: bool) -> Manifest:

@@ -27,7 +27,8 @@ def make_part(bundle: Bundle, name: str, source: Source, options: BuildOptions, 
     """The part, from the current bundle, from a build that was interrupted, or else newly built."""
     weights, calibrated = weights_digest(source.files), "calibration" in PARTS[name].options
     wanted = recipe(source, weights, options, calibrated)
-    for record in [] if force else bundle.folder.glob(f"{name}-{wanted}-*/{PART_RECORD}"):
+    records = [] if force else bundle.folder.glob(f"{name}-{wanted}-*/{PART_RECORD}")
+    for record in sorted(records, key=lambda each: -each.stat().st_mtime_ns):  # --force can leave an older twin
         try:
             part = msgspec.json.decode(record.read_bytes(), type=Part)
         except ValueError:

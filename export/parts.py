@@ -35,6 +35,7 @@ class Source(NamedTuple):
 class Row(NamedTuple):
     options: tuple[str, ...]  # the build options that shape the part
     source: Callable[[BuildOptions, set[str]], Source]  # takes the graphs that presets name; may download
+    needs: tuple[str, ...] = ()  # the earlier parts that it is made to fit
 
 
 _clip = cache(load_clip)
@@ -68,9 +69,7 @@ def _background(built: Bundle) -> np.ndarray:
 
 def _regions(options: BuildOptions, _: set[str]) -> Source:
     clip = fetch(options.clip)
-    return Source(
-        options.clip, [clip], clip_part, lambda built: (_clip(str(clip)), _background(built)), checksum(BACKGROUND)
-    )
+    return Source(options.clip, [clip], clip_part, lambda built: (_clip(str(clip)), _background(built)))
 
 
 def _rpn(options: BuildOptions, _: set[str]) -> Source:
@@ -81,7 +80,7 @@ def _rpn(options: BuildOptions, _: set[str]) -> Source:
     def arguments(built: Bundle) -> tuple:
         return _clip(str(clip)), options.head, options.size, _background(built)
 
-    return Source(options.clip, [clip, options.head], rpn_part, arguments, (options.size, checksum(BACKGROUND)))
+    return Source(options.clip, [clip, options.head], rpn_part, arguments, options.size)
 
 
 def _detector(options: BuildOptions, _: set[str]) -> Source:
@@ -102,6 +101,12 @@ def _detector(options: BuildOptions, _: set[str]) -> Source:
     )
 
 
+def _grounding(options: BuildOptions, _: set[str]) -> Source:
+    if not wants_grounding(options):
+        raise InputError("No --open-detector names the checkpoint of this bundle's Grounding DINO.")
+    return _checkpoint(options.open_detector, grounding_part, options.size)
+
+
 def _checkpoint(checkpoint: str, exporter: Callable[..., PartSpec], *settings: object) -> Source:
     """The source of an exporter that takes a checkpoint's folder and then `settings`."""
     folder = fetch(checkpoint)
@@ -111,12 +116,10 @@ def _checkpoint(checkpoint: str, exporter: Callable[..., PartSpec], *settings: o
 PARTS = {  # in build order
     "owl": Row(("open_detector", "size", "calibration"), _owl),
     "text": Row(("clip",), _text),
-    "clip": Row(("clip", "calibration"), _regions),
-    "rpn": Row(("clip", "head", "size", "calibration"), _rpn),
+    "clip": Row(("clip", "calibration"), _regions, ("text",)),
+    "rpn": Row(("clip", "head", "size", "calibration"), _rpn, ("text",)),
     "detector": Row(("detector", "detector_classes", "size", "calibration"), _detector),
     "crops": Row(("labeller", "calibration"), lambda own, _: _checkpoint(own.labeller, crops_part)),
     "sam": Row(("sam", "sam_size"), lambda own, _: _checkpoint(own.sam, sam_part, own.sam_size)),
-    "grounding": Row(
-        ("open_detector", "size"), lambda own, _: _checkpoint(own.open_detector, grounding_part, own.size)
-    ),
+    "grounding": Row(("open_detector", "size"), _grounding),
 }

@@ -21,6 +21,9 @@ def lease(folders: Iterable[Path]) -> ExitStack:
 
 def remove_unless_leased(folder: Path) -> bool:
     """Delete a part's folder. Returns False, and leaves it whole, if an Engine is using it."""
+    if folder.is_symlink():  # what it leads to may serve another bundle
+        folder.unlink()
+        return True
     try:
         with suppress(FileNotFoundError):
             with (folder / PART_RECORD).open("rb") as record:

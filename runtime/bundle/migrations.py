@@ -76,6 +76,8 @@ def _options(old: Record, parts: Record, size: int, shipped_head: str) -> Record
     }.items():
         if part in parts:
             options[option] = parts[part]["checkpoint"] if "/" in parts[part]["checkpoint"] else lost
+    if options.get("open_detector") == lost:  # it would also stand for the OWL that a rebuild adds
+        del options["open_detector"]
     if "sam" in parts:
         options["sam_size"] = parts["sam"]["graphs"]["sam_encoder"]["inputs"]["pixels"][0][0]
     if digest(parts["rpn"]["info"]["classes"], parts["rpn"]["info"]["seen"]) != shipped_head:

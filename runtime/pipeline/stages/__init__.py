@@ -3,7 +3,7 @@
 from runtime.pipeline.stages.clip import ClipOpinion
 from runtime.pipeline.stages.consolidate import Consolidate
 from runtime.pipeline.stages.detector import Detector
-from runtime.pipeline.stages.format1 import Mirror, Prefer
+from runtime.pipeline.stages.format1 import Mirror, Prefer, SegmentAll
 from runtime.pipeline.stages.grounding import Grounding
 from runtime.pipeline.stages.join import Join
 from runtime.pipeline.stages.owl import Owl
@@ -16,5 +16,5 @@ from runtime.pipeline.stages.segment import Refine
 AnyStage = (
     (Owl | Detector | ClipOpinion | Regions | Grounding | Join | Consolidate | Relabel | Resolve | Refine)
     | (DuceRegions | CentreClusters | Suppress | KnownAndBackground)
-    | (Prefer | Mirror)
+    | (Prefer | Mirror | SegmentAll)
 )

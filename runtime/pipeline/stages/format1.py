@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from box_kernels import pairwise_iou, partners
+from box_kernels import pairwise_iou, partners, srm_minmax
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.frame import Frame
 from runtime.pipeline.stage import Stage
 from runtime.pipeline.stages.detector import detect
+from runtime.pipeline.stages.segment import refined_boxes, segment
 
 _SAME_OBJECT = 0.5
 _NO_SUPPORT = 0.02
@@ -51,3 +52,17 @@ class Mirror(Stage, frozen=True, kw_only=True):
             boxes=own.boxes + (support > _NO_SUPPORT)[:, None] * (twins - own.boxes) / 2,
             scores=own.scores ** (1 - self.weight) * support**self.weight,
         )
+
+
+class SegmentAll(Stage, frozen=True, kw_only=True):
+    """The cooperative paper's last step. Near-equal boxes share the first one's mask, where Refine takes the best's."""
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return ("sam",)
+
+    def __call__(self, frame: Frame, *inputs: Candidates) -> Candidates:
+        found = Candidates.concatenate(*inputs)
+        patches, quality = segment(frame, found.boxes)
+        boxes = refined_boxes(frame, found.boxes, patches, weight=1)
+        return found._replace(boxes=boxes, scores=srm_minmax(found.scores, quality))
