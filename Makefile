@@ -1,7 +1,7 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-wheel
 
 demo: $(VENV)/installed
 	$(BIN)/python export/build_engines.py
@@ -10,6 +10,10 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed
 	$(BIN)/pytest
+
+# Needs the bundle that `make test` builds.
+test-wheel: $(VENV)/installed
+	.ci/wheel $(BIN)/python
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
