@@ -1,4 +1,4 @@
-"""Real bundles and real photos. The bundles stay in .test_cache/, so only the first run builds them."""
+"""Real bundles, a tiny one, and real photos. Only the first run builds the real ones, in .test_cache/."""
 
 import os
 import subprocess
@@ -11,6 +11,8 @@ from PIL import Image
 from skimage import data
 
 from runtime import Engine
+from runtime.bundle.manifest import BUNDLE_FORMAT
+from tests.support.samples import unpack
 
 CACHE = Path(__file__).parents[1] / ".test_cache"
 os.environ["OVDET_CACHE"] = str(CACHE)
@@ -78,6 +80,18 @@ def engines(bundle):
 @pytest.fixture(scope="session")
 def engine(engines):
     return engines["fast"]
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(tmp_path_factory):
+    """Every part and preset, with seeded weights. It needs no build and no torch, and its answers mean nothing."""
+    return unpack(BUNDLE_FORMAT, tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_engine(tiny_bundle):
+    with Engine(tiny_bundle, "balanced") as opened:
+        yield opened
 
 
 @pytest.fixture(scope="session")

@@ -38,5 +38,6 @@ def test_links_lead_somewhere():
 def test_the_wheel_has_its_data_and_leaves_the_name_kernels_alone(tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    assert {"export/assets/rpn.safetensors", "export/assets/ranges.json", "runtime/data/background.txt"} <= names
+    assets = {f"export/assets/{each.name}" for each in (ROOT / "export/assets").iterdir()}
+    assert {"export/assets/rpn.safetensors", "runtime/bundle/format1.json", *assets} <= names
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"runtime", "export", "box_kernels"}

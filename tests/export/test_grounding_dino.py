@@ -1,7 +1,5 @@
 """Parity with transformers, on a shrunken model with seeded random weights. This says nothing about accuracy."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import transformers
@@ -12,11 +10,13 @@ from benchmarks.random_models import save_grounding_dino
 from export.spec import stretched
 from runtime import Engine, PromptError
 from runtime.bundle import Bundle
-from runtime.pipeline.presets import PRESETS
+from runtime.pipeline.candidates import Candidates
+from runtime.pipeline.presets import Preset
+from runtime.pipeline.stage import Stage
 from runtime.pipeline.stages.grounding import Grounding
 from runtime.vocabulary.captions import captions
 from tests.support.bundles import with_part
-from tests.support.checks import assert_rows_match
+from tests.support.checks import assert_rows_match, graphs_run
 
 NAMES = ["red mug", "spoon", "table", "small round saucer", "cat", "space helmet", "flag", "bus", "tall tree", "cup"]
 LIMIT = 16
@@ -35,13 +35,13 @@ def library(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def built(bundle, library, tmp_path_factory):
+def built(tiny_bundle, library, tmp_path_factory):
     options = {"target": "tensorrt-rtx", "precision": "fp32", "size": 256, "open_detector": str(library[2])}
-    return with_part(bundle, tmp_path_factory.mktemp("bundle"), "open_detector", **options)
+    return with_part(tiny_bundle, tmp_path_factory.mktemp("bundle"), "grounding", **options)
 
 
 def only(*stages):
-    return replace(PRESETS["cooperative"], stages=stages)
+    return Preset("only", stages, 512, threshold=0)
 
 
 def small(photo):
@@ -73,26 +73,20 @@ def test_the_engine_matches_the_library(built, library, coffee, cat):
 def test_a_shortlist_reuses_the_text_features_and_runs_the_backbone_once(built, library, coffee):
     chosen = np.array([9, 1, 5, 0, 7])
 
-    class Hint:
-        parts = ()
+    class Hint(Stage, frozen=True):
+        def __call__(self, frame):
+            return Candidates.of(np.float32([[0, 0, 9, 9]] * 5), np.linspace(1e-6, 1e-7, 5), chosen, False)
 
-        def __call__(self, frame, found):
-            boxes = np.float32([[0, 0, 9, 9]] * 5)
-            return found.with_source(boxes, np.linspace(1e-6, 1e-7, 5), chosen, np.zeros(5, bool))
-
-    with Engine(built, only(Hint(), Grounding(captions=1)), "cpu") as engine:
-        engine.detect(small(coffee), NAMES)
-        with engine._backend.lane() as lane:
-            graphs, run = [], lane.run
-        lane.run = lambda plan, *each: graphs.append(plan.steps[0].graph) or run(plan, *each)
+    with Engine(built, only(Hint(writes="hint"), Grounding(reads=("hint",), captions=1)), "cpu") as engine:
         found = engine.detect(small(coffee), NAMES, 0, 300)
+        graphs = graphs_run(lambda: engine.detect(small(coffee), NAMES))
     assert graphs == ["grounding_image_landscape", "grounding_landscape"]
     boxes, scores, numbers = (each[:290] for each in ground(*library[:2], small(coffee), [[NAMES[n] for n in chosen]]))
     assert_rows_match(found.boxes, found.scores, found.class_ids, boxes, scores, chosen[numbers], 0.1, 1e-3)
 
 
-def test_accurate_uses_it_only_if_it_is_built_and_tensorrt_builds_it(built, engines):
+def test_accurate_uses_it_and_tensorrt_builds_it(built, coffee):
     with Engine(built, "accurate", "cpu") as engine:
-        assert Grounding() in engine.preset.stages and Grounding() not in engines["accurate"].preset.stages
+        assert "grounding_landscape" in graphs_run(lambda: engine.detect(coffee, NAMES))
     opened = Bundle.open(built)
-    assert [opened.graph_file(name, ".engine").exists() for name in opened.part("open_detector").graphs] == [True] * 5
+    assert [opened.graph_file(name, ".engine").exists() for name in opened.part("grounding").graphs] == [True] * 5

@@ -24,9 +24,9 @@ from export.spec import stretched
 from export.storage import save
 from runtime import Engine
 from runtime.backends.trt_library import build_engine
+from runtime.bundle.settings import ClipSettings
 from runtime.media.images import read_image
-from runtime.pipeline.frame import Frame
-from runtime.pipeline.stages.regions import embed, propose
+from runtime.pipeline.stages.clip import embed, run_backbone
 from runtime.pipeline.stages.relabel import crop_logits
 from runtime.pipeline.stages.segment import choose_mask
 from tests.support.checks import CAT, CUP, SPOON
@@ -66,21 +66,22 @@ def test_the_folded_region_head_equals_roi_align_and_attention_pooling(clip, cof
 
 @pytest.mark.parametrize(("built", "cosine"), [("bundle", 0.97), ("rtx_bundle", 0.999)])
 def test_int8_and_fp16_region_embeddings(clip, coffee, request, built, cosine):
-    with Engine(request.getfixturevalue(built), "fast", "cpu") as engine, engine._backend.lane() as lane:
-        frame = Frame(read_image(coffee), engine.vocabulary(), engine._models, lane)
-        propose(frame)
-        found = embed(frame, BOXES.numpy() * [600, 400, 600, 400])
+    with Engine(request.getfixturevalue(built), "rpn", "cpu") as engine:
+        vocabulary = engine.vocabulary()
+        with engine.frame(read_image(coffee), vocabulary) as frame:
+            run_backbone(frame)
+            found = embed(frame, BOXES.numpy() * [600, 400, 600, 400])
     expected = reference_regions(clip, stretched(Image.fromarray(coffee), (640, 480))).numpy()
     assert (found * expected).sum(1).min() > cosine
 
 
 def test_packed_text_equals_open_clips(clip, engine):
     phrases = ["cat", "cat flap", "red mug", "a very long " * 15 + "name", "café", "o'clock!"]
-    templates = engine.bundle.part("text").info["templates"]
+    templates = engine.bundle.settings("text", ClipSettings).text.templates
     tokens = open_clip.tokenize([template.format(phrase) for phrase in phrases for template in templates])
     expected = functional.normalize(clip.encode_text(tokens, True).view(len(phrases), -1, 1024).mean(1), dim=1)
     with engine._backend.lane() as lane:
-        found = engine._models.text().encode(lane, phrases)
+        found = engine._models.text("text").encode(lane, phrases)
     assert (found * expected.numpy()).sum(1).min() > 0.9995
 
 
@@ -91,8 +92,8 @@ def test_crop_logits_equal_siglips(engines, cat):
     image = stretched(Image.fromarray(cat).crop(CAT), (224, 224)).permute(2, 0, 1)[None] / 127.5 - 1
     expected = load_pretrained(transformers.AutoModel, folder)(torch.tensor(tokens.input_ids), image).logits_per_image
     vocabulary = engine.vocabulary(["cat", "bus"])
-    with engine._backend.lane() as lane:
-        found = crop_logits(Frame(read_image(cat), vocabulary, engine._models, lane), np.array([CAT]), np.arange(2))
+    with engine.frame(read_image(cat), vocabulary) as frame:
+        found = crop_logits(frame, np.array([CAT]), np.arange(2))
     np.testing.assert_allclose(found, expected, atol=0.4)
 
 
@@ -127,12 +128,12 @@ def test_the_batched_sam_decoder_equals_the_librarys(original, coffee, tmp_path)
     photo = Image.fromarray(coffee)
     pixels = stretched(photo, (size, size))
     logits, quality = decoder.module(BOXES, *encoder.module(pixels))
-    chosen = [choose_mask(logits[:, n].numpy(), quality[:, n].numpy(), part.info["stability"]) for n in range(4)]
+    chosen = [choose_mask(logits[:, n].numpy(), quality[:, n].numpy(), part.settings.stability) for n in range(4)]
     logits, quality = logits[chosen, range(4)], quality[chosen, range(4)]
     model = load_pretrained(transformers.SamModel if original else transformers.Sam2Model, folder)
     expected = model(encoder.module.normalize(pixels[None]), input_boxes=BOXES[None] * size, multimask_output=False)
-    torch.testing.assert_close(logits[:3], expected.pred_masks[0, :3, 0], atol=0.02, rtol=0.01)
-    torch.testing.assert_close(quality[:3], expected.iou_scores[0, :3, 0], atol=1e-3, rtol=0)
+    torch.testing.assert_close(logits, expected.pred_masks[0, :, 0], atol=0.02, rtol=0.01)
+    torch.testing.assert_close(quality, expected.iou_scores[0, :, 0], atol=1e-3, rtol=0)
     if original:
         assert all(builds_with_tensorrt(spec, photo, tmp_path) for spec in (encoder, decoder))
 
@@ -144,7 +145,7 @@ def test_an_open_clip_checkpoint_labels_crops(cat, astronaut):
 
     def logit(photo):
         embedding = image.module(*image.feed(Image.fromarray(photo)).values())
-        return part.info["scale"] * float(embedding @ words.T) + part.info["bias"]
+        return part.settings.scale * float(embedding @ words.T) + part.settings.bias
 
     assert logit(astronaut) > -5 > logit(cat)
 
@@ -165,7 +166,7 @@ def test_a_users_own_detr_with_sigmoid_scores_and_300_queries(tmp_path, coffee):
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"do_normalize": False}))
     part = detr_part(tmp_path, 320)
     _, objectness, known = part.graphs[0].module(pixels)
-    assert part.info["classes"] == ["nut", "bolt"] and known.shape == (100, 2)
+    assert part.settings.classes == ["nut", "bolt"] and known.shape == (100, 2)
     expected = model(image).logits[0].sigmoid().amax(1).topk(100).values
     torch.testing.assert_close(objectness[:, 0], expected, atol=1e-3, rtol=0)
     assert builds_with_tensorrt(part.graphs[0], photo, tmp_path)

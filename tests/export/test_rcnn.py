@@ -1,7 +1,5 @@
 """Parity with torchvision, on seeded random weights. These say nothing about accuracy."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -11,11 +9,11 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from export.models.rcnn import RPN_NMS, rcnn_part, roi_align
 from export.options import BuildOptions
-from export.parts import part_source
+from export.parts import PARTS
 from export.spec import stretched
 from runtime import Engine, InputError
 from runtime.bundle import Bundle
-from runtime.pipeline.presets import PRESETS
+from runtime.pipeline.presets import Preset
 from runtime.pipeline.stages.papers import KnownAndBackground
 from tests.support.bundles import with_part
 from tests.support.checks import assert_rows_match
@@ -71,7 +69,7 @@ def test_the_engine_matches_torchvision_and_tensorrt_builds_it(bundle, tmp_path,
     options = {"detector": f"{name}={tmp_path / 'mine.pth'}", "detector_classes": tmp_path / "classes.txt"}
     built = with_part(bundle, tmp_path, "detector", target="tensorrt-rtx", precision="fp32", size=256, **options)
     assert Bundle.open(built).graph_file("detector_portrait", ".engine").stat().st_size > 0
-    known_only = replace(PRESETS["cooperative"], stages=(KnownAndBackground(label=False),))
+    known_only = Preset("known only", (KnownAndBackground(label=False),), 512, threshold=0)
     with Engine(built, known_only, "cpu") as engine:
         for photo in (coffee, astronaut):
             with torch.no_grad():
@@ -94,12 +92,13 @@ def test_published_weights_give_known_boxes_and_then_background(tmp_path, monkey
     file = tmp_path / "hub/checkpoints" / models.get_model_weights(name).DEFAULT.url.rsplit("/", 1)[1]
     file.parent.mkdir(parents=True)
     torch.save({key: each for key, each in model.state_dict().items() if "num_batches" not in key}, file)
-    part = part_source("detector", BuildOptions(detector=name, size=256)).make(None)
+    source = PARTS["detector"].source(BuildOptions(detector=name, size=256), set())
+    part = source.exporter(*source.arguments(None))
     boxes, objectness, known = part.graphs[0].module(stretched(Image.fromarray(coffee), SIZE))[:3]
     (expected,) = model(as_input(coffee))
     named = torch.isin(expected["labels"], part.graphs[0].module.columns)  # COCO's ids have gaps
     count = int(named.sum())
-    assert len(part.info["classes"]) == 80 and 0 < count < 90
+    assert len(part.settings.classes) == 80 and 0 < count < 90
     np.testing.assert_allclose(known[:count].amax(1), expected["scores"][named], atol=0.002)
     assert not known[count:].any() and boxes[count].any() and objectness[count] > 0
 

@@ -3,20 +3,19 @@ import os
 import pickle
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from faster_coco_eval import mask as mask_tools
-from runtime.pipeline.stages.mirror import Mirror
 
+from box_kernels import pairwise_iou
 from runtime import Engine, Example, InputError, PromptError
 from runtime.media.images import read_image
-from runtime.pipeline import presets
-from runtime.pipeline.frame import Candidates, Frame
-from tests.support.checks import CAT, CUP, PERSON, SPOON, assert_finds, assert_same
+from runtime.pipeline.candidates import Candidates
+from runtime.pipeline.stages import Mirror
+from tests.support.checks import CAT, CUP, FACE, PERSON, SPOON, assert_finds, assert_same, graphs_run
 
-PRESETS = ["fast", "balanced", "accurate"]
+PRESETS = ["fast", "balanced", "accurate", "rpn"]
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -45,10 +44,25 @@ def test_a_blank_image_gives_nothing(engines, preset, level):
 
 
 @pytest.mark.parametrize("prompt", ["cat", "tabby cat"])
-def test_unrelated_prompts_barely_move_a_score(engine, cat, prompt):
+def test_unrelated_prompts_barely_move_clips_score(engines, cat, prompt):
+    engine = engines["rpn"]
     alone = engine.detect(cat, prompt)
     among = engine.detect(cat, ["tractor", "violin", prompt, *(f"part number {each}" for each in range(130))])
     assert among[0].label == prompt and among.scores[0] == pytest.approx(alone.scores[0], abs=0.02)
+
+
+@pytest.mark.parametrize("preset", ["fast", "balanced"])
+@pytest.mark.parametrize("prompt", ["cup", "saucer"])
+def test_a_score_does_not_depend_on_the_other_prompts(engines, preset, coffee, prompt):
+    alone = engines[preset].detect(coffee, prompt, 0, 1)
+    others = ["spoon", "table", "mug", "plate", "teacup", "zebra", *(f"part number {each}" for each in range(130))]
+    among = engines[preset].detect(coffee, [*others, prompt], 0)
+    assert_same(among[among.class_ids == len(others)][:1], alone, pixels=2, score=0.005)
+
+
+@pytest.mark.parametrize("preset", PRESETS[:3])
+def test_a_thing_that_coco_never_boxed_is_found(engines, preset, astronaut):
+    assert_finds(engines[preset].detect(astronaut, "face"), "face", FACE)
 
 
 def test_known_classes_match_by_name_or_exact_synonym(engines):
@@ -68,22 +82,20 @@ def test_classes_that_coco_numbers_but_never_labelled_are_searched_as_untrained(
 
 def test_the_mirror_confirms_a_real_box_and_doubts_a_made_up_one(engines, coffee):
     engine, boxes = engines["accurate"], np.float32([np.add(CUP, 20), [0, 300, 80, 400]])
-    with engine._backend.lane() as lane:
-        frame = Frame(read_image(coffee), engine.vocabulary("cup"), engine._models, lane)
-        given = Candidates.none().with_source(boxes, np.full(2, 0.6), np.zeros(2, int), np.ones(2, bool))
-        found = Mirror("detector")(frame, given)
+    with engine.frame(read_image(coffee), engine.vocabulary("cup")) as frame:
+        found = Mirror(writes="mirrored")(frame, Candidates.of(boxes, np.full(2, 0.6), np.zeros(2, int), True))
     assert found.scores[0] > 0.6 and found.scores[1] < 0.3
     assert np.abs(found.boxes[0] - CUP).sum() < np.abs(boxes[0] - CUP).sum()
     np.testing.assert_array_equal(found.boxes[1], boxes[1])
-    assert engine._models.lexicon.everyday(engine.vocabulary(["cup", "left arrow"])).tolist() == [True, False]
 
 
-def test_with_no_prompts_everything_is_labelled(engine, cat):
-    assert_finds(engine.detect(cat), "cat", CAT)
+@pytest.mark.parametrize("preset", PRESETS)
+def test_with_no_prompts_everything_is_labelled(engines, preset, cat):
+    assert_finds(engines[preset].detect(cat), "cat", CAT)
 
 
-def test_thresholds_and_limits(engine, coffee):
-    prompts = ["cup", "spoon"]
+def test_thresholds_and_limits(tiny_engine, coffee):
+    engine, prompts = tiny_engine, ["cup", "spoon"]
     assert len(engine.detect(coffee, prompts, 0, max_detections=7)) == 7
     assert set(engine.detect(coffee, prompts, {"Cup": 1, "spoon": 0}).labels) == {"spoon"}
     with pytest.raises(PromptError, match="not one of the prompts"):
@@ -93,7 +105,9 @@ def test_thresholds_and_limits(engine, coffee):
             engine.detect(coffee, prompts, **options)
 
 
-def test_a_class_by_example(engine, cat, coffee):
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_class_by_example(engines, preset, cat, coffee):
+    engine = engines[preset]
     classes = {"this": Example(cat[:, ::-1]), "that": [Example(coffee[:, ::-1], (188, 15, 430, 310))]}
     assert_finds(engine.detect(coffee, classes), "that", CUP)
     assert set(engine.detect(cat, classes).labels) == {"this"}
@@ -129,8 +143,8 @@ def test_tiles_find_small_objects_once(engines, coffee):
         assert found.masks[index][y + 112, x + 145]
 
 
-def test_stream_keeps_order_and_reads_only_a_little_ahead(engine, cat, coffee):
-    read = []
+def test_stream_keeps_order_and_reads_only_a_little_ahead(tiny_engine, cat, coffee):
+    engine, read = tiny_engine, []
 
     def frames():
         buffer = np.empty_like(cat)  # refilled, as a camera's is
@@ -139,11 +153,27 @@ def test_stream_keeps_order_and_reads_only_a_little_ahead(engine, cat, coffee):
             buffer[:] = [cat, coffee[:300, 100:551]][index % 2]
             yield buffer
 
-    expected = [engine.detect(each, ["cat", "cup"]) for each in (cat, coffee[:300, 100:551])]
-    for index, found in enumerate(engine.stream(frames(), ["cat", "cup"])):
+    expected = [engine.detect(each, ["cat", "cup"], 0) for each in (cat, coffee[:300, 100:551])]
+    for index, found in enumerate(engine.stream(frames(), ["cat", "cup"], threshold=0)):
         assert_same(found, expected[index % 2])
         assert len(read) <= index + 4
-    assert index == 7
+    assert index == 7 and expected[0].scores[0] != expected[1].scores[0]
+
+
+def test_one_image_is_not_taken_for_a_stream_of_its_rows(tiny_engine, cat, cat_file):
+    for image in (cat, cat[..., 0], cat_file, str(cat_file), cat_file.read_bytes()):
+        for call in (tiny_engine.stream, tiny_engine.detect_batch):
+            with pytest.raises(InputError, match="For one image, call detect"):
+                call(image, "cat")
+    assert [each.image_size for each in tiny_engine.stream(np.stack([cat, cat]), "cat")] == [(451, 300)] * 2
+
+
+def test_an_engine_cannot_be_pickled_and_its_vocabulary_can(tiny_engine, cat):
+    with pytest.raises(InputError, match="Make one in each process"):
+        pickle.dumps(tiny_engine)
+    vocabulary = tiny_engine.vocabulary(["cat", "drum"])
+    expected = tiny_engine.detect(cat, vocabulary, 0)
+    assert_same(tiny_engine.detect(cat, pickle.loads(pickle.dumps(vocabulary)), 0), expected)
 
 
 def test_detections_are_a_sequence_that_converts(engines, coffee):
@@ -160,13 +190,22 @@ def test_detections_are_a_sequence_that_converts(engines, coffee):
     assert (np.asarray(found.draw(coffee)) != coffee).any()
 
 
-@pytest.mark.parametrize("preset", ["duce", "cooperative"])
-def test_the_papers_recipes_run(engines, preset, cat):
-    recipe = presets.PRESETS[preset]
-    if preset == "cooperative":  # labelling 100 crops takes long
-        recipe = replace(recipe, stages=(replace(recipe.stages[0], label=False), *recipe.stages[1:]))
-    with Engine(engines["fast"].bundle.folder, recipe) as engine:
-        assert engine.detect(cat, ["cat", "truck"]).labels[0] == "cat"
+def test_duces_recipe_runs(engines, cat):
+    assert engines["duce"].detect(cat, ["cat", "truck"]).labels[0] == "cat"
+
+
+def test_the_cooperative_recipe_labels_the_boxes_that_the_detector_cannot_name(engines, cat):
+    engine = engines["cooperative"]
+    with engine.frame(read_image(cat), engine.vocabulary(["truck", "tabby cat"])) as frame:
+        labelled = engine.preset.stages[0](frame).best()
+    whole = labelled.take(pairwise_iou(labelled.boxes, [CAT])[:, 0] > 0.8)
+    assert set(whole.rows) == {1} and not whole.trained.any() and whole.scores[0] > 0.01
+
+
+def test_the_cooperative_recipe_runs_with_all_its_models(tiny_bundle, cat):
+    with Engine(tiny_bundle, "cooperative") as engine:
+        graphs = graphs_run(lambda: engine.detect(cat, ["cat", "drum"]))
+    assert {"detector_landscape", "crop_image", "grounding_landscape", "sam_decoder"} <= set(graphs)
 
 
 def test_defaults_need_no_torch_no_network_and_no_writable_cache(bundle, cat_file):

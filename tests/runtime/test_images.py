@@ -3,6 +3,7 @@ import struct
 import sys
 import tracemalloc
 import zlib
+from functools import partial
 
 import numpy as np
 import pillow_heif
@@ -25,15 +26,17 @@ def pixels(image, **options):
     return np.asarray(read_image(image, **options).image)
 
 
-def test_every_kind_of_input_gives_the_same_result(engine, cat, tmp_path):
+def test_every_kind_of_input_gives_the_same_result(tiny_engine, cat, tmp_path):
+    detect = partial(tiny_engine.detect, prompts="cat", threshold=0)
     photo, path = Image.fromarray(cat), tmp_path / "кот 猫 é.png"
     photo.save(path)
     frozen = cat.copy()
     frozen.flags.writeable = False
-    expected = engine.detect(cat, "cat")
+    expected = detect(cat)
     for twin in (path, str(path), path.read_bytes(), photo, frozen, np.asfortranarray(cat), cat.repeat(2, 1)[:, ::2]):
-        assert_same(engine.detect(twin, "cat"), expected)
-    assert_same(engine.detect(cat[..., ::-1], "cat", bgr=True), expected)
+        assert_same(detect(twin), expected)
+    assert_same(detect(cat[..., ::-1], bgr=True), expected)
+    assert detect(cat[..., ::-1]).scores[0] != expected.scores[0]
 
 
 @pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF", "BMP"])

@@ -7,7 +7,7 @@ import pytest
 from runtime.ray_data import Detector, detect_dataset
 
 
-def test_every_image_comes_out_once_when_a_worker_is_killed(bundle, cat_file, tmp_path, monkeypatch):
+def test_every_image_comes_out_once_when_a_worker_is_killed(tiny_bundle, tiny_engine, cat_file, tmp_path, monkeypatch):
     killed = tmp_path / "killed"
 
     class Doomed(Detector):
@@ -29,14 +29,15 @@ def test_every_image_comes_out_once_when_a_worker_is_killed(bundle, cat_file, tm
     ray.init("local", num_cpus=3, include_dashboard=False, object_store_memory=10**8)
     try:
         dataset = ray.data.from_items(rows, override_num_blocks=8)
-        settings = {"bundle": str(bundle), "preset": "fast"}
+        settings = {"bundle": str(tiny_bundle), "preset": tiny_engine.preset.name}
         results = detect_dataset(dataset, ["dog", "cat"], actors=2, batch_size=2, engine=settings).take_all()
     finally:
         ray.shutdown()
-    assert killed.exists()
+    expected = tiny_engine.detect(cat_file, ["dog", "cat"])
+    assert killed.exists() and len(expected)
     assert sorted(row["id"] for row in results) == list(range(16))
     for row in results:
         if row["id"] == 3:
             assert "Cannot read" in row["error"]
         else:
-            assert json.loads(row["detections"])["detections"][0]["label"] == "cat"
+            assert [each["label"] for each in json.loads(row["detections"])["detections"]] == expected.labels

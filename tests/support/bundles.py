@@ -20,16 +20,14 @@ def linked_copy(bundle, parent, edit=lambda manifest: None):
     return copy
 
 
-def with_part(bundle, parent, name, **options):
-    """A copy of `bundle` in which the real build has made one part anew, with these options."""
+def with_part(bundle, parent, name, graphs=(), **options):
+    """A copy of `bundle` in which the real build has made one part anew, with these options and `graphs`."""
     from export import build
     from export.options import BuildOptions
-    from export.presets import make_presets
 
     copy = Bundle.open(linked_copy(bundle, parent, lambda manifest: manifest["parts"].pop(name, None)))
-    graphs = {graph for each in make_presets(BuildOptions(), set()).values() for graph in each.graphs}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "wanted", lambda *_: ([name], graphs))
+        patch.setattr(build, "wanted", lambda *_: ([name], set(graphs)))
         built = build.build(parent / "part", **options)
     (copy.folder / built.part(name).folder).symlink_to(built.folder / built.part(name).folder)
     built.parts.update(copy.parts)

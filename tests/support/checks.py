@@ -1,13 +1,16 @@
 """Comparisons of detections, and boxes of objects in the sample photos (model-labelled)."""
 
 import numpy as np
+import pytest
 
 from box_kernels import pairwise_iou
+from runtime.backends.contract import Lane
 
 CAT = [0, 0, 440, 300]
 CUP = [170, 15, 412, 310]
 SPOON = [322, 65, 425, 328]
 PERSON = [20, 15, 365, 512]
+FACE = [175, 65, 275, 180]
 
 
 def assert_same(found, expected, pixels=0.0, score=0.0):
@@ -33,3 +36,17 @@ def assert_rows_match(boxes, scores, labels, expected_boxes, expected_scores, ex
         & (np.asarray(expected_labels)[:, None] == np.asarray(labels))
     )
     assert twins.any(1).all(), f"{(~twins.any(1)).sum()} of {len(twins)} detections have no twin"
+
+
+def graphs_run(call):
+    """The names of the graphs that run during `call()`, in order."""
+    names, run = [], Lane.run
+
+    def noted(lane, plan, *inputs):
+        names.extend(step.graph for step in plan.steps)
+        return run(lane, plan, *inputs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Lane, "run", noted)
+        call()
+    return names
