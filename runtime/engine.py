@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, partial
 from numbers import Integral, Real
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 from cachetools import LRUCache
@@ -185,7 +185,7 @@ class Engine:
         """Wait for the calls in progress, then free all models and buffers."""
         self._close()
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Engine":
         return self
 
     def __exit__(self, *_: object) -> None:
