@@ -9,8 +9,8 @@ MAX_HEAD_BYTES = 2**18  # the address and the headers
 MAX_PROMPTS = 256
 MAX_CHARACTERS = 300
 MAX_EXAMPLES = 16
+MAX_INSIDE = 4  # each parent may add 16 closer views
 MAX_TILES = 64
-MIN_TILE = 128
 MAX_DETECTIONS = 1000
 MAX_MASKS = 100
 UPLOAD_SECONDS = 30
@@ -40,7 +40,15 @@ class Options(BaseModel):
     )
     max_detections: int = Field(100, ge=1, le=MAX_DETECTIONS, description=f"At most {MAX_MASKS} with masks.")
     masks: bool = Field(False, description="Add a mask to each detection.")
-    tile: int | None = Field(None, description=f"Also search tiles of this many pixels, {MAX_TILES} at most.")
+    tile: int | None = Field(
+        None,
+        description=f"Also search tiles of this many pixels, {MAX_TILES} at most. Without it, a long or crowded "
+        "image is tiled as it needs, and 0 turns that off.",
+    )
+    exclusive: bool = Field(False, description="Give each object only its best label.")
+    inside: _Texts = Field(
+        [], max_length=MAX_INSIDE, description="`CLASS=PARENT` keeps a class's objects only within one of the parent's."
+    )
 
 
 class Mask(BaseModel):

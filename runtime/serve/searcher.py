@@ -10,8 +10,8 @@ from runtime.cli.classes import parse_classes, parse_thresholds
 from runtime.engine import Engine
 from runtime.errors import InputError, PromptError
 from runtime.media.images import Picture, read_image
-from runtime.pipeline.tiling import tile_windows
-from runtime.serve.schema import MAX_MASKS, MAX_TILES, MIN_TILE, Info, Options
+from runtime.pipeline.windows import SMALLEST_TILE, tile_windows
+from runtime.serve.schema import MAX_MASKS, MAX_TILES, Info, Options
 from runtime.vocabulary.prompts import Description, Example
 from runtime.vocabulary.vocabulary import Vocabulary
 
@@ -51,6 +51,8 @@ class Searcher:
             options.max_detections,
             masks=options.masks,
             tile=options.tile,
+            exclusive=options.exclusive,
+            inside=_inside(options.inside),
         ).to_json()
 
     def _vocabulary(self, options: Options, images: Mapping[str, bytes]) -> Vocabulary:
@@ -83,6 +85,13 @@ class Searcher:
             found.to_json()
 
 
+def _inside(texts: list[str]) -> dict[str, str]:
+    pairs = [text.split("=") for text in texts]
+    if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise InputError("inside takes CLASS=PARENT, such as hard hat=person, once for each class.")
+    return dict(pairs)
+
+
 def _uploaded(description: Description, images: Mapping[str, bytes]) -> Description:
     """Where the command line's example names a file, a request's names one of its own fields."""
     if not isinstance(description, Example):
@@ -93,10 +102,8 @@ def _uploaded(description: Description, images: Mapping[str, bytes]) -> Descript
 
 
 def _limited_tiles(image: bytes, tile: int | None) -> bytes | Picture:
-    if not tile:
+    if tile is None or tile < SMALLEST_TILE:
         return image
-    if tile < MIN_TILE:
-        raise InputError(f"tile is a size in pixels, from {MIN_TILE}, not {tile}.")
     picture = read_image(image)
     if len(tile_windows(picture.size, tile)) > 1 + MAX_TILES:  # the first window is the whole picture
         raise InputError(f"tile={tile} cuts this image into more than {MAX_TILES} tiles. Use larger tiles.")

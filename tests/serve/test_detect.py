@@ -29,6 +29,16 @@ def png(array):
         ("prompt=cat&prompt=eye&threshold=1&threshold=eye=0", ["cat", "eye"], {"threshold": {"cat": 1, "eye": 0}}),
         ("prompt=cat&threshold=0.05&masks=true", ["cat"], {"threshold": 0.05, "masks": True}),
         ("prompt=cat&threshold=0&tile=400", ["cat"], {"threshold": 0, "tile": 400}),
+        (
+            "prompt=cat&prompt=pet&threshold=0&exclusive=1&tile=0",
+            ["cat", "pet"],
+            {"threshold": 0, "exclusive": True, "tile": 0},
+        ),
+        (
+            "prompt=cat&prompt=nose&threshold=0.02&inside=nose=cat",
+            ["cat", "nose"],
+            {"threshold": 0.02, "inside": {"nose": "cat"}},
+        ),
     ],
 )
 def test_an_answer_equals_detects(client, engine, jpeg, query, prompts, options):
@@ -80,6 +90,8 @@ def test_concurrent_requests_keep_their_own_prompts(client, engine, jpeg):
         ("prompt=cat&threshold=dog=0.5", "not one of the prompts"),
         ("max_detections=1001", "max_detections"),
         ("max_detections=101&masks=1", "at most 100"),
+        ("prompt=cat&inside=cat", "CLASS=PARENT"),
+        ("prompt=cat&inside=cat=box", "not one of the prompts"),
         ("tile=1", "from 128"),
         ("vocabulary=farm", "This server has: pets"),
         ("vocabulary=pets&prompt=cat", "not both"),

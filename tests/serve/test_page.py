@@ -71,8 +71,10 @@ def test_the_threshold_and_masks_change_the_picture(page, engine, cat_file):
     for threshold in (0.01, 0.99):
         page.fill("#threshold", str(threshold))
         assert found(page) == len(engine.detect(cat_file, ["cat", "eye"], threshold))
-    plain = pixels(page)
+    plain, best = pixels(page), engine.detect(cat_file, ["cat", "eye"], 0.01)[0]
+    expect(page.locator("#classes tbody tr", has_text=best.label)).to_have_text(f"{best.label}0{best.score:.2f}")
     page.fill("#threshold", "0.05")
+    found(page)
     assert pixels(page) == boxes != plain
     page.check("#masks")
     found(page)

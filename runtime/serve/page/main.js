@@ -3,14 +3,14 @@
 import { request, snippets } from "./search.js";
 import { View, colour } from "./view.js";
 
-const FLOOR = 0.05; // boxes are fetched down to this score, so that moving the threshold needs no request
-const TYPING_MS = 350;
+const FAINT = 0.01; // a class that was not found is looked for again at this threshold, to show how near it came
+const TYPING_MS = 350, SLIDING_MS = 100;
 
 const $ = (id) => document.getElementById(id);
 const view = new View($("view"), addExample);
 const examples = new Map(); // a row of the list -> { file, box }
 let server, photo, token = "", timer, examplesMade = 0;
-let answer = null; // { detections, floor, milliseconds }
+let answer = null; // { detections, faint }
 let searching = false, outdated = false;
 
 function currentSearch() {
@@ -69,24 +69,36 @@ function changed(delay = 0) {
   if (photo && server) say("Searching…");
 }
 
-async function search() {
-  if (searching || !photo || !server) return;
-  [searching, outdated] = [true, false];
-  const wanted = currentSearch(), start = performance.now();
-  const floor = wanted.masks ? wanted.threshold : Math.min(wanted.threshold, FLOOR); // each mask takes time
-  const { query, fields } = request({ ...wanted, threshold: floor }), body = new FormData();
+async function detect(wanted) {
+  const { query, fields } = request(wanted), body = new FormData();
   for (const [file, field] of fields) body.append(field, file);
-  const result = await call(`detect?${query}`, { method: "POST", body }).catch((error) => ({ error }));
-  searching = false;
-  if (outdated) return search();
-  answer = result.error ? null : { ...result, floor, milliseconds: Math.round(performance.now() - start) };
-  if (result.error) say(result.error.message, true);
-  thresholdMoved();
+  return (await call(`detect?${query}`, { method: "POST", body })).detections;
 }
 
-function thresholdMoved() {
-  if (answer && $("threshold").valueAsNumber < answer.floor) changed(TYPING_MS);
-  else render();
+const classNames = ({ prompts, examples }) => [...prompts, ...examples.map(({ name }) => name)];
+
+async function search() {
+  if (searching || !photo || !server) return;
+  clearTimeout(timer);
+  [searching, outdated] = [true, false];
+  const wanted = currentSearch(), start = performance.now();
+  try {
+    const detections = await detect(wanted), milliseconds = Math.round(performance.now() - start);
+    if (!outdated) {
+      const latest = (answer = { detections, faint: [] });
+      say(`${detections.length} found in ${wanted.file.name} · ${milliseconds} ms`);
+      render();
+      if (classNames(wanted).some((name) => !detections.some(({ label }) => label === name))) {
+        latest.faint = await detect({ ...wanted, threshold: FAINT, masks: false }).catch(() => []);
+      }
+    }
+  } catch (error) {
+    answer = null;
+    if (!outdated) say(error.message, true);
+  }
+  searching = false;
+  render();
+  if (outdated) search();
 }
 
 function render() {
@@ -96,14 +108,14 @@ function render() {
   $("prompts").disabled = Boolean(wanted.vocabulary);
   if (server) $("code").textContent = snippets[$("languages").querySelector(":checked").value](wanted, server);
   if (photo) view.show(photo.image, kept);
-  if (answer && !outdated && !searching) say(`${kept.length} found in ${photo.file.name} · ${answer.milliseconds} ms`);
 
-  const labels = new Set([...wanted.prompts, ...wanted.examples.map(({ name }) => name), ...kept.map(({ label }) => label)]);
+  const labels = new Set([...classNames(wanted), ...kept.map(({ label }) => label)]);
   $("classes").hidden = !answer || !labels.size;
   const table = $("classes").tBodies[0];
   table.replaceChildren();
   for (const label of labels) {
-    const own = (each) => each.label === label, best = all.find(own), count = kept.filter(own).length;
+    const own = (each) => each.label === label, best = all.find(own) ?? answer?.faint.find(own);
+    const count = kept.filter(own).length;
     const row = table.insertRow(), swatch = document.createElement("i");
     swatch.style.background = count ? colour(best.class_id) : "var(--line)";
     row.classList.toggle("quiet", !count);
@@ -150,7 +162,7 @@ function addExample(box) {
 
 $("prompts").oninput = () => changed(TYPING_MS);
 $("vocabulary").onchange = $("masks").onchange = () => changed();
-$("threshold").oninput = thresholdMoved;
+$("threshold").oninput = () => changed(SLIDING_MS);
 $("languages").onchange = render;
 $("invitation").onclick = $("choose").onclick = () => $("file").click();
 $("file").onchange = ({ target }) => {
