@@ -1,6 +1,7 @@
 """Detections -> the label files of a COCO, YOLO or Pascal VOC set. supervision writes each format."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,9 @@ class Format:
 
 
 def library(module: str = "") -> Any:
-    return require(f"supervision.dataset.formats.{module}" if module else "supervision", "supervision")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "OpenCV")  # it asks for OpenCV, which these formats do not need
+        return require(f"supervision.dataset.formats.{module}" if module else "supervision", "supervision")
 
 
 def _coco(photos: Photos, classes: Sequence[str]) -> Files:
