@@ -31,6 +31,17 @@ def parse_classes(
     return classes, images
 
 
+def parse_inside(texts: list[str]) -> dict[str, str]:
+    parents: dict[str, str] = {}
+    for text in texts:
+        part, _, parent = map(str.strip, text.partition("="))
+        if not (part and parent):
+            raise InputError(f'--inside takes PART=PARENT, such as "hard hat=person", not {text!r}.')
+        if parents.setdefault(part, parent) != parent:
+            raise InputError(f"--inside gives {part!r} two parents. Keep one.")
+    return parents
+
+
 def parse_thresholds(texts: list[str], vocabulary: Vocabulary) -> Threshold:
     try:
         values = {name: float(number) for name, _, number in (text.rpartition("=") for text in texts)}

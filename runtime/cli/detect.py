@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from tqdm import tqdm
@@ -10,11 +10,19 @@ from typer import Argument, Option
 
 from runtime.bundle import digest
 from runtime.cli.batch import Batch
-from runtime.cli.classes import parse_classes, parse_thresholds
+from runtime.cli.classes import parse_classes, parse_inside, parse_thresholds
 from runtime.cli.coco_results import CocoResults
 from runtime.cli.dataset import DatasetFolder
 from runtime.cli.journal import STANDARD_OUTPUT, Journal, has_results
-from runtime.cli.options import BackendOption, BundleOption, DeviceOption, PresetOption, ThresholdOption, TileOption
+from runtime.cli.options import (
+    BackendOption,
+    BundleOption,
+    DeviceOption,
+    ExclusiveOption,
+    PresetOption,
+    ThresholdOption,
+    TileOption,
+)
 from runtime.cli.outputs import place_copies, protect_existing, protect_inputs
 from runtime.cli.sources import find_sources
 from runtime.datasets.coco import CocoSet
@@ -38,6 +46,8 @@ def detect(
     max_detections: Annotated[int, Option(min=1)] = 100,
     masks: Annotated[bool, Option("--masks", help="Add a mask to each detection.")] = False,
     tile: TileOption = None,
+    exclusive: ExclusiveOption = False,
+    inside: Annotated[list[str] | None, Option(help="Keep a class only within another: PART=PARENT.")] = None,
     track: Annotated[bool, Option("--track", help="Give each object in a video an id that stays with it.")] = False,
     save: Annotated[Path | None, Option(help="The annotated image or video, or a folder for several.")] = None,
     jsonl: Annotated[Path | None, Option(help="Write JSON Lines here; - is standard output.")] = None,
@@ -54,6 +64,7 @@ def detect(
 ) -> None:
     """Find objects. With no prompts, label everything from the built-in vocabulary."""
     classes, example_files = parse_classes(prompt or [], prompts, example or [])
+    parents = parse_inside(inside or [])
     if bool(classes) + bool(vocabulary) + bool(labels) > 1:
         raise InputError("Give prompts, --vocabulary or --labels, not more than one of them.")
     if format and not dataset:
@@ -87,9 +98,10 @@ def detect(
         wanted = engine.vocabulary(
             Vocabulary.load(vocabulary) if vocabulary else labelled.classes if labelled else classes or None
         )
-        settings = {"threshold": parse_thresholds(threshold or [], wanted), "max_detections": max_detections}
-        search = partial(engine.detect, prompts=wanted, masks=masks, tile=tile, **settings)  # type: ignore[arg-type]
-        run = digest(engine.fingerprint(wanted), settings, masks, tile, track)[:8]
+        settings: dict[str, Any] = {"threshold": parse_thresholds(threshold or [], wanted), "masks": masks}
+        settings |= {"max_detections": max_detections, "tile": tile, "exclusive": exclusive, "inside": parents}
+        search = partial(engine.detect, prompts=wanted, **settings)
+        run = digest(engine.fingerprint(wanted), settings, track)[:8]
         journal = Journal(lines, run) if lines else None
         if journal and resuming:
             journal.resume(found)

@@ -9,7 +9,15 @@ import typer
 from typer import Argument, Option
 
 from runtime.cli.classes import parse_thresholds
-from runtime.cli.options import BackendOption, BundleOption, DeviceOption, PresetOption, ThresholdOption, TileOption
+from runtime.cli.options import (
+    BackendOption,
+    BundleOption,
+    DeviceOption,
+    ExclusiveOption,
+    PresetOption,
+    ThresholdOption,
+    TileOption,
+)
 from runtime.cli.outputs import protect_existing, protect_inputs
 from runtime.cli.sources import printable
 from runtime.engine import Engine
@@ -23,6 +31,7 @@ def evaluate(
     vocabulary: Annotated[Path | None, Option(help="A saved vocabulary, in place of the set's class names.")] = None,
     threshold: ThresholdOption = None,
     tile: TileOption = None,
+    exclusive: ExclusiveOption = False,
     report: Annotated[Path | None, Option(help="Write a page with curves and drawn mistakes to this folder.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the files that are there.")] = False,
     bundle: BundleOption = None,
@@ -48,9 +57,8 @@ def evaluate(
         dataset, wanted = evaluation.unseen(dataset, engine.bundle), engine.vocabulary(saved or dataset.classes)
         floors = engine.thresholds(wanted, parse_thresholds(threshold or [], wanted))
         thresholds = np.array([floors[positions == index].min() for index in range(len(dataset.classes))])
-        results = [
-            class_names.renumbered(each, positions) for each in evaluation.search(engine, dataset, wanted, tile=tile)
-        ]
+        found = evaluation.search(engine, dataset, wanted, tile=tile, exclusive=exclusive)
+        results = [class_names.renumbered(each, positions) for each in found]
         figures = evaluation.score(engine, dataset, results, thresholds)
     judged = per_class.judge(dataset, results)
     classes = per_class.by_class(dataset, judged, thresholds)

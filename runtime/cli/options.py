@@ -10,4 +10,5 @@ PresetOption = Annotated[str | None, Option(help="fast, balanced or accurate. De
 BackendOption = Annotated[str, Option(help="auto, tensorrt, cuda, openvino or cpu.")]
 DeviceOption = Annotated[int, Option(min=0, help="The GPU's number.")]
 ThresholdOption = Annotated[list[str] | None, Option(help="The lowest score: NUMBER, or NAME=NUMBER for a class.")]
-TileOption = Annotated[int | None, Option(help="Also search tiles of this many pixels, for small objects.")]
+TileOption = Annotated[int | None, Option(help="Also search tiles of this many pixels. 0 turns automatic tiling off.")]
+ExclusiveOption = Annotated[bool, Option("--exclusive", help="Give each object only its best label.")]

@@ -44,6 +44,28 @@ def test_thresholds_and_examples(ovdet, photos):
     assert found == [set(), {"mine"}]
 
 
+def test_exclusive_and_inside(ovdet, astronaut, tmp_path):
+    def found(*options):
+        common = ["a.png", "--preset", "fast", "--threshold", 0.05, "--tile", 0, "--jsonl", "a.jsonl"]
+        ovdet("detect", *common, *options)
+        return lines(tmp_path / "a.jsonl")[0]["detections"]
+
+    Image.fromarray(astronaut).save("a.png")
+    rivals = ["-p", "woman", "-p", "astronaut", "--overwrite"]
+    assert 0 < len(found(*rivals, "--exclusive")) < len(found(*rivals))
+    classes = ["-p", "person", "-p", "face"]
+    nested = found(*classes, "--inside", "face=person", "--overwrite")
+    assert {nested[each["parent"]]["label"] for each in nested if each["label"] == "face"} == {"person"}
+    for options, cause in [
+        ([], "cannot be resumed"),
+        (["--inside", "face=person", "--exclusive"], "cannot be resumed"),
+        (["--inside", "face"], "PART=PARENT"),
+        (["--inside", "face=person", "--inside", "face=car"], "two parents"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            found(*classes, *options, "--resume")
+
+
 def test_a_saved_vocabulary_gives_what_its_prompts_give(ovdet, engine, photos, tmp_path):
     engine.vocabulary(["cup", "cat"]).save(tmp_path / "classes.npz")
     options = ["detect", photos, "--preset", "fast"]
