@@ -52,7 +52,7 @@ def clip(tmp_path, cat):
 
 def test_each_stream_has_its_own_tracks(engine, clip):
     for _ in range(2):
-        results = engine.stream(Video(clip), ["cat"], max_detections=1, track=True)
+        results = engine.stream(Video(clip), ["cat"], threshold=0, max_detections=1, track=True)
         assert [each.track_ids.tolist() for each in results] == [[1]] * 6
 
 
