@@ -45,12 +45,12 @@ def make_presets(options: BuildOptions, parts: set[str]) -> dict[str, Preset]:
         Owl(graph="owl_large", mirrored=True, writes="owl mirrored"): Source("owl", -6, _OWL.box_weight),
         Detector(mirrored=True, writes="detector mirrored"): Source("detector", -4, _DETECTOR.box_weight, "trained"),
     }
-    balanced = *_joined("balanced", "owl_medium", {}, []), Resolve(reads=("objects", "owl", "clip"))
+    balanced = *_joined("balanced", "owl_medium", {}, []), _resolve("objects")
     grounding = [Grounding(reads=("joined",))] * ("grounding" in parts)
     accurate: tuple[AnyStage, ...] = (
         *_joined("accurate", "owl_large", mirrored, grounding),
         Relabel(reads=("objects",), crops=10),
-        Resolve(reads=("relabelled", "owl", "clip")),
+        _resolve("relabelled"),
         Refine(reads=("resolved",)),
     )
     duce = DuceRegions(templates=_DUCE_TEMPLATES), CentreClusters(reads=("regions",)), Suppress(reads=("clusters",))
@@ -65,6 +65,11 @@ def make_presets(options: BuildOptions, parts: set[str]) -> dict[str, Preset]:
         Preset("cooperative", (KnownAndBackground(), open_detector, every_box), large, threshold=0),
     )
     return {preset.name: preset for preset in presets}
+
+
+def _resolve(objects: str) -> Resolve:
+    """CLIP's logits for colours lie further apart than OWL's. These settings suit the colours that captions name."""
+    return Resolve(reads=(objects, "owl", "clip"), weights=(1, 0.3), slack=0.33)
 
 
 def _joined(name: str, graph: str, more: dict[AnyStage, Source], unjoined: list[Grounding]) -> tuple[AnyStage, ...]:

@@ -42,6 +42,7 @@ class Contest(NamedTuple):
 
     row: int
     rivals: list[int]
+    colours: list[str]  # the colour that the row and each rival start with, or none if they do not all
 
 
 class Expansion(NamedTuple):
@@ -76,7 +77,7 @@ def expand(vocabulary: Vocabulary, lexicon: Lexicon, trained: Collection[str]) -
         if own[0] in lexicon.first_name:  # a name such as "orange" or "solid color"
             continue
         if len(own) == 1 and (rivals := list(_rivals(own[0]))):
-            contests.append(Contest(row, list(map(row_of, rivals))))
+            contests.append(Contest(row, list(map(row_of, rivals)), _colours([own[0], *rivals])))
             attribute, _, noun = own[0].partition(" ")
             if _alternatives(attribute) and lexicon.first_name.get(noun) in trained:
                 links.append((row_of(noun), row, 0))  # a detector finds the object, and the contest then judges it
@@ -101,6 +102,11 @@ def _alternatives(word: str) -> list[str]:
         if any(word in alternative for alternative in group):
             return [alternative[0] for alternative in group if word not in alternative]
     return []
+
+
+def _colours(phrases: list[str]) -> list[str]:
+    found = [each[0] for phrase in phrases for each in _ATTRIBUTES[0] if phrase.partition(" ")[0] in each]
+    return found if len(found) == len(phrases) else []
 
 
 def _rivals(phrase: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ import numpy as np
 
 from box_kernels import gatherers, logit, nms, pairwise_iou, partners, sigmoid
 from runtime.pipeline.candidates import Candidates
+from runtime.pipeline.colours import COLOURS, colour_shares
 from runtime.pipeline.frame import Frame
 from runtime.pipeline.models import Models
 from runtime.pipeline.nesting import ONE_OBJECT
@@ -13,6 +14,8 @@ from runtime.vocabulary.vocabulary import Vocabulary
 
 _SAME_OBJECT = 0.6
 _SAME_REGION = 0.5
+_PIXEL_WEIGHT, _PIXEL_FLOOR = 0.1, 0.05
+_SHARPNESS = 2.5  # logits of the share that a box keeps, for each `slack` of its margin
 _SURE = 0.3  # the score from which a whole object counts as there
 _DEMOTION = 4.0  # the logits that a box loses for being a group of its class, or the whole of which it names a limb
 
@@ -20,12 +23,12 @@ _DEMOTION = 4.0  # the logits that a box loses for being a group of its class, o
 class Resolve(Stage, frozen=True, kw_only=True):
     """Reads the objects, and then the lists whose scores judge a colour or state against its alternatives.
 
-    The contest's margin is the mean lead, in logits, of the user's phrase over its best rival. A score is multiplied
-    by the logistic function of that margin plus `slack`, times `sharpness`.
+    A phrase's merit on a box is the sum of those lists' logits, times their `weights`, and of a small term for the
+    pixels that have its colour. A box keeps its score while the user's phrase is within `slack` of the best rival.
     """
 
-    slack: float = 0.0
-    sharpness: float = 4.0
+    weights: tuple[float, ...] = (1.0,)
+    slack: float = 0.12
     writes: str = "resolved"
 
     def extended(self, models: Models, vocabulary: Vocabulary) -> Vocabulary:
@@ -43,12 +46,13 @@ class Resolve(Stage, frozen=True, kw_only=True):
         found, *judges = inputs
         expansion: Expansion | None = frame.vocabulary.derived(Resolve, lambda: None)
         if expansion:
-            found = self._resolved(found, judges, expansion, len(frame.vocabulary.ids) - len(expansion.phrases))
+            found = self._resolved(frame, found, judges, expansion)
         if frame.vocabulary.built_in:  # nobody asked for "cup" and "mug" and "coffee" on one object
             found = found.take(nms(found.boxes, found.scores, ONE_OBJECT))
         return _demoted(found, gatherers(found.boxes, found.scores, found.rows))
 
-    def _resolved(self, found: Candidates, judges: list[Candidates], expansion: Expansion, own_rows: int) -> Candidates:
+    def _resolved(self, frame: Frame, found: Candidates, judges: list[Candidates], expansion: Expansion) -> Candidates:
+        own_rows = len(frame.vocabulary.ids) - len(expansion.phrases)
         for limb, whole in expansion.wholes:
             objects = found.boxes[(found.rows == whole) & (found.scores >= _SURE)]
             found = _demoted(found, (found.rows == limb) & (pairwise_iou(found.boxes, objects) > _SAME_OBJECT).any(1))
@@ -60,22 +64,26 @@ class Resolve(Stage, frozen=True, kw_only=True):
         present = set(found.rows.tolist())
         for contest in (each for each in expansion.contests if each.row in present):
             chosen = np.flatnonzero(found.rows == contest.row)
-            share = sigmoid(self.sharpness * (margins(found.boxes[chosen], contest, judges) + self.slack))
+            merits = self._merits(frame, found.take(chosen), contest, judges)
+            share = sigmoid(_SHARPNESS * (1 + (merits[:, 0] - merits[:, 1:].max(1)) / self.slack))
             found = found.updated(chosen, scores=found.scores[chosen] * share)
         return found
 
-
-def margins(boxes: np.ndarray, contest: Contest, judges: list[Candidates]) -> np.ndarray:
-    """For each box (N, 4), the lead of the contest's own phrase over its best rival, in the judges' mean logits."""
-    rows = np.array([contest.row, *contest.rivals])
-    total, votes = np.zeros((len(boxes), len(rows))), np.zeros(len(boxes))
-    for judge in (each for each in judges if len(each.rows)):
-        twins, _ = partners(boxes.repeat(len(rows), 0), np.tile(rows, len(boxes)), *judge[:3], _SAME_REGION)
-        seen = (twins >= 0).reshape(total.shape)
-        # A pair that is not on a judge's list scored less than all that are.
-        odds = logit(np.where(seen, judge.scores[twins].reshape(total.shape), judge.scores.min()))
-        total, votes = total + odds * seen.any(1, keepdims=True), votes + seen.any(1)
-    return np.where(votes > 0, (total[:, 0] - total[:, 1:].max(1)) / np.maximum(votes, 1), -np.inf).astype(np.float32)
+    def _merits(self, frame: Frame, found: Candidates, contest: Contest, judges: list[Candidates]) -> np.ndarray:
+        """(N, 1 + rivals) for each box: the merit of the contest's own phrase, and then of each rival."""
+        rows = np.array([contest.row, *contest.rivals])
+        merits = np.zeros((len(found.rows), len(rows)), np.float32)
+        boxes, asked = found.boxes.repeat(len(rows), 0), np.tile(rows, len(merits))
+        for weight, judge in zip(self.weights, judges, strict=True):
+            if len(judge.rows):  # a pair that is not on its list scored less than all that are
+                twins, _ = partners(boxes, asked, judge.boxes, judge.scores, judge.rows, _SAME_REGION)
+                merits += weight * logit(np.where(twins >= 0, judge.scores[twins], judge.scores.min())).reshape(
+                    merits.shape
+                )
+        if contest.colours and (likely := found.scores >= _SURE / 10).any():
+            shares = colour_shares(frame.picture, found.boxes[likely])[:, list(map(COLOURS.index, contest.colours))]
+            merits[likely] += _PIXEL_WEIGHT * np.log(shares + _PIXEL_FLOOR)
+        return merits
 
 
 def _demoted(found: Candidates, chosen: np.ndarray) -> Candidates:
