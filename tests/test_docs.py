@@ -18,7 +18,7 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/prompts.md"])
 def test_the_examples_run(page, bundle, cat, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Image.fromarray(cat).save("photo.jpg")
