@@ -47,7 +47,7 @@ class Options(BaseModel):
     )
     exclusive: bool = Field(False, description="Give each object only its best label.")
     inside: _Texts = Field(
-        [], max_length=MAX_INSIDE, description="`CLASS=PARENT` keeps a class's objects only within one of the parent's."
+        [], max_length=MAX_INSIDE, description="`PART=PARENT` keeps a class's objects only within one of the parent's."
     )
 
 

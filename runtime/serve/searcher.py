@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.cli.classes import parse_classes, parse_thresholds
+from runtime.cli.classes import parse_classes, parse_inside, parse_thresholds
 from runtime.engine import Engine
 from runtime.errors import InputError, PromptError
 from runtime.media.images import Picture, read_image
@@ -52,7 +52,7 @@ class Searcher:
             masks=options.masks,
             tile=options.tile,
             exclusive=options.exclusive,
-            inside=_inside(options.inside),
+            inside=parse_inside(options.inside),
         ).to_json()
 
     def _vocabulary(self, options: Options, images: Mapping[str, bytes]) -> Vocabulary:
@@ -83,13 +83,6 @@ class Searcher:
         frames = [noise] * self.engine.concurrency + [noise.swapaxes(0, 1)]
         for found in self.engine.stream(frames, classes, threshold=0, max_detections=1, masks=self.info.masks):
             found.to_json()
-
-
-def _inside(texts: list[str]) -> dict[str, str]:
-    pairs = [text.split("=") for text in texts]
-    if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
-        raise InputError("inside takes CLASS=PARENT, such as hard hat=person, once for each class.")
-    return dict(pairs)
 
 
 def _uploaded(description: Description, images: Mapping[str, bytes]) -> Description:

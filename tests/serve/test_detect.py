@@ -90,7 +90,7 @@ def test_concurrent_requests_keep_their_own_prompts(client, engine, jpeg):
         ("prompt=cat&threshold=dog=0.5", "not one of the prompts"),
         ("max_detections=1001", "max_detections"),
         ("max_detections=101&masks=1", "at most 100"),
-        ("prompt=cat&inside=cat", "CLASS=PARENT"),
+        ("prompt=cat&inside=cat", "PART=PARENT"),
         ("prompt=cat&inside=cat=box", "not one of the prompts"),
         ("tile=1", "from 128"),
         ("vocabulary=farm", "This server has: pets"),
