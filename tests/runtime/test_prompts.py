@@ -48,8 +48,9 @@ def test_a_prompt_that_only_clip_has_room_for(engines, cat, coffee):
 )
 def test_a_bundle_of_fast_alone_refuses_what_it_cannot_serve_at_once(tiny_bundle, tmp_path, cat, description, cause):
     def fast_alone(manifest):
-        _, join, _, last = stages = manifest["presets"]["fast"]["stages"]
-        stages[2:] = [last | {"reads": [join["writes"]]}]
+        fast = manifest["presets"]["fast"]
+        stages = [each for each in fast["stages"] if each["writes"] != "rpn"]
+        fast["stages"] = [each | {"reads": [name for name in each["reads"] if name != "rpn"]} for each in stages]
         keep_parts("owl")(manifest)
 
     with Engine(linked_copy(tiny_bundle, tmp_path, fast_alone)) as engine:

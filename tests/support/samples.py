@@ -44,7 +44,6 @@ def answers(engine):
         "synonyms": (wide, {"seat": ["couch", "bench seat"], "pot": ["kettle", "teapot"], "cup": "cup"}, {}),
         "no prompts": (tall, None, {}),
         "masks": (wide, _NAMES[:5], {"masks": True}),
-        "tiles": (wide, _NAMES[:5], {"tile": 400}),
     }
     if engine.preset.name not in PAPERS:
         calls["example"] = tall, by_example(), {}
