@@ -1,4 +1,4 @@
-"""Kernels that clean up a result: boxes that only gather others, and the specks and pinholes of a mask."""
+"""Kernels that clean up a result: boxes that only gather or repeat others, and the specks and pinholes of a mask."""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,6 +38,28 @@ def _gatherers(boxes: np.ndarray, scores: np.ndarray, better: np.ndarray, worse:
                 other = chain[other]
         found[index] = votes >= 6 and filled >= _FILLED * area and (right - left) * (bottom - top) >= _SPANNED * area
     return found
+
+
+def deficits(boxes: ArrayLike, scores: ArrayLike, class_ids: ArrayLike | None, overlap: float) -> np.ndarray:
+    """(2, N): how far each score is behind the best of its class, and behind the best of those that overlap its box.
+
+    Boxes overlap if they share at least `overlap` of the smaller one's area.
+    """
+    boxes, scores, order, class_ids = _ranked(boxes, scores, class_ids)
+    return _deficits(boxes, scores, _earlier_of_class(order, class_ids), float(overlap))
+
+
+@kernel
+def _deficits(boxes: np.ndarray, scores: np.ndarray, better: np.ndarray, overlap: float) -> np.ndarray:
+    behind = np.zeros((2, len(boxes)), np.float32)
+    for index in range(len(boxes)):
+        other = better[index]
+        while other >= 0:
+            behind[0, index] = scores[other] - scores[index]
+            if _shared(boxes, index, boxes, other) >= overlap * min(_area(boxes, index), _area(boxes, other)):
+                behind[1, index] = behind[0, index]
+            other = better[other]
+    return behind
 
 
 def despeckle(mask: ArrayLike, share: float = 0.01) -> np.ndarray:

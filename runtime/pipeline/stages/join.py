@@ -3,12 +3,14 @@
 import numpy as np
 from msgspec import Struct
 
-from box_kernels import logit, partners
+from box_kernels import deficits, logit, partners
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.frame import Frame
 from runtime.pipeline.stage import Evidence, Formula, ScoredStage
 
 _SAME_OBJECT = 0.5
+_OVERLAPPING = 0.6  # of the smaller box
+_BEHIND = ("behind the best", "behind a neighbour")
 
 
 class Source(Struct, frozen=True):
@@ -28,8 +30,9 @@ class Source(Struct, frozen=True):
 class Join(ScoredStage, frozen=True, kw_only=True):
     """Scores the sources' best `count` candidates each, by what every source says about the same object and class.
 
-    A source's feature is the logit of its own candidate there. Classes that the part
-    `judge` was trained on have weights of their own. The weights are named "<name>.trained" and "<name>.untrained".
+    A source's feature is the logit of its own candidate there. Two more say how far the first source ranks the box
+    behind others of its class. Classes that the part `judge` was trained on have weights of their own. The weights are
+    named "<name>.trained" and "<name>.untrained".
     """
 
     name: str
@@ -52,6 +55,7 @@ class Join(ScoredStage, frozen=True, kw_only=True):
             }
             boxed = [name for name, each in own.items() if each.box_weight]
             weights = {name: (name in boxed) / len(boxed) for name in own}
+            weights |= dict.fromkeys(_BEHIND, 0.0)
             parts = tuple(dict.fromkeys(each.part for each in own.values()))
             formulas[f"{self.name}.{kind}"] = Formula(weights, parts, kind == "trained")
             for name, each in own.items():
@@ -77,9 +81,17 @@ class Join(ScoredStage, frozen=True, kw_only=True):
                 features[name] *= np.minimum(sides / source.sharp_from, 1)
             say = source.box_weight * scores * overlap**2
             sums, weights = sums + say[:, None] * boxes, weights + say
+        found = found._replace(boxes=sums / weights[:, None])
+        features.update(behind(found, features[self.reads[0]]))
         trained = frame.models.trained(frame.vocabulary, self.judge).mask[found.rows]
         applies = {name: trained == formula.trained for name, formula in self.formulas.items()}
-        return Evidence(found._replace(boxes=sums / weights[:, None], trained=trained), features, applies)
+        return Evidence(found._replace(trained=trained), features, applies)
+
+
+def behind(found: Candidates, odds: np.ndarray) -> dict[str, np.ndarray]:
+    """A box that trails another of its class is often a part of that object, or a looser box around it."""
+    best, neighbour = deficits(found.boxes, odds, found.rows, _OVERLAPPING)
+    return dict(zip(_BEHIND, (best, np.minimum(neighbour, 1)), strict=True))
 
 
 def _views(found: Candidates, others: np.ndarray, own: Candidates) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
