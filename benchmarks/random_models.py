@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 
 @torch.no_grad()
@@ -31,3 +32,20 @@ def save_grounding_dino(folder: Path, names: Iterable[str], **config: Any) -> An
     transformers.BertTokenizer({token: index for index, token in enumerate(tokens)}).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"do_normalize": True}))
     return model
+
+
+@torch.no_grad()
+def save_owl_vit(folder: Path, names: Iterable[str], **config: Any) -> None:
+    """OWL-ViT B/32, or what `config` makes of it, with a tokenizer that has each word of `names`."""
+    torch.manual_seed(0)
+    model = transformers.OwlViTForObjectDetection(transformers.OwlViTConfig(**config))
+    for name, each in model.named_parameters():
+        if each.ndim == 2 and "_head" in name:  # as initialised, every box and score would saturate
+            each.normal_(0, 0.5 * each.shape[1] ** -0.5)
+    model.save_pretrained(folder)
+    words = ["!", "?", *sorted({word for name in [*names, "a photo of"] for word in name.split()}), "<", ">"]
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    ends = [(each, words.index(each)) for each in "<>"]
+    tokenizer.post_processor = processors.TemplateProcessing("< $A >", special_tokens=ends)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="!").save_pretrained(folder)

@@ -9,22 +9,23 @@ from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from export.graphs import describe
-from export.options import BuildOptions
-from export.parts import part_source
+from export.batches import takes_a_frame
+from export.build import build
+from export.graphs import GraphBuilder, describe
+from export.spec import GraphSpec
 from runtime.backends.cuda_buffers import CudaBackend, CudaLane, Launch
-from runtime.bundle import Bundle, Part, Port, checksum
+from runtime.bundle import Graph, Port
 
 
 class TorchBackend(CudaBackend):
     name = "pytorch"
     modules: ClassVar[dict[str, nn.Module]]
-    compiled: ClassVar[tuple[str, ...]] = ()  # the graphs that torch.compile fuses first
 
     def _load(self, graph: str) -> Any:
         module = deepcopy(self.modules[graph]).cuda(self.device)  # the export keeps its models for reuse
@@ -32,7 +33,7 @@ class TorchBackend(CudaBackend):
             if isinstance(layer, nn.Conv2d | nn.Linear) and self.bundle.graph(graph).precision == "fp16":
                 layer.half().to(memory_format=torch.channels_last)
         torch.cuda.synchronize(self.device)
-        return torch.compile(module, dynamic=False) if graph in self.compiled else module
+        return module
 
     def view(self, address: int, port: Port) -> Tensor:
         interface = {"shape": port.shape, "typestr": np.dtype(port.dtype).str, "data": (address, False), "version": 2}
@@ -61,21 +62,24 @@ class TorchBackend(CudaBackend):
 
 class CompiledBackend(TorchBackend):
     name = "torch.compile"
-    compiled = ("rpn_landscape", "regions_landscape", "match")
+
+    def _load(self, graph: str) -> Any:
+        module = super()._load(graph)
+        return torch.compile(module, dynamic=False) if takes_a_frame(self.bundle.graph(graph)) else module
 
 
-@torch.no_grad()
-def torch_bundle(folder: Path, options: BuildOptions, base: type[TorchBackend] = TorchBackend) -> type[TorchBackend]:
-    """Write a `fast` bundle that has probes but no graph files. Returns the backend that runs it."""
-    bundle, modules = Bundle(folder, "cuda", {}), {}
-    for name in ("text", "rpn"):
-        spec = part_source(name, options).make(bundle)
-        (folder / name).mkdir()
-        for file, content in spec.files.items():
-            (folder / name / file).write_bytes(content)
-        graphs = {each.name: describe(each, folder / name, each.gpu) for each in spec.graphs}
-        modules |= {each.name: each.module for each in spec.graphs}
-        checksums = {file.name: checksum(file) for file in (folder / name).iterdir()}
-        bundle.parts[name] = Part(name, name, options.clip, "", spec.info, graphs, checksums, {})
-    bundle.save()
+def torch_bundle(folder: Path, **options: Any) -> dict[str, nn.Module]:
+    """Build a bundle that has probes but no graph files. Returns its graphs' modules, for `runner`."""
+    modules = {}
+
+    def described(builder: GraphBuilder, spec: GraphSpec, *_: Any) -> Graph:
+        modules[spec.name] = spec.module
+        return describe(spec, builder.folder, spec.gpu)
+
+    with patch.object(GraphBuilder, "build", described):
+        build(folder, target="cuda", masks=False, force=True, **options)
+    return modules
+
+
+def runner(base: type[TorchBackend], modules: dict[str, nn.Module]) -> type[TorchBackend]:
     return type("Runner", (base,), {"modules": modules})

@@ -51,6 +51,9 @@ def build(
             options = replace(options, target=best_target(options.device))
         if options.precision == "fp16" and options.target == "cpu":
             raise InputError("--precision fp16 is for the GPU targets. On a CPU, choose auto, int8 or fp32.")
+        if options.batch > 1 and options.target == "cpu":
+            log.info("Leaving out --batch, since a CPU gains nothing from it.")
+            options = replace(options, batch=1)
 
         bundle = Bundle(out, Manifest(options.target, options=record))
         names, graphs = wanted(options, old, given)
@@ -94,7 +97,7 @@ def _sources(
                 raise InputError(f"There is no folder of photos at {options.calibration}, for --calibration.")
             sources[name] = row.source(options, graphs)
         except InputError as missing:  # such as a head that was deleted after the earlier build
-            same = old.target == options.target and changed.isdisjoint(("precision", *row.options))
+            same = old.target == options.target and changed.isdisjoint(("precision", "batch", *row.options))
             if same and all(each in old.parts and bundle.is_whole(old.parts[each]) for each in (name, *row.needs)):
                 log.info("%s: kept as it is, since it cannot be made again. %s", name, missing)
                 sources = {each: source for each, source in sources.items() if each not in row.needs}

@@ -39,9 +39,9 @@ def to_onnx(spec: GraphSpec, inputs: dict[str, Tensor]) -> ir.Model:
 
 
 def module_path(node: ir.Node) -> str:
-    """The dotted path of the PyTorch module that a node came from."""
+    """The dotted path of the PyTorch module that a node came from, which is the same in a batch's graph."""
     scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-    return scopes[-2] if len(scopes) > 1 else ""
+    return scopes[-2].removeprefix("batched").removeprefix(".") if len(scopes) > 1 else ""
 
 
 def constant(value: ir.Value | None) -> np.ndarray | None:

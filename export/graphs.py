@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 from msgspec.structs import replace
 
+from export.batches import batch_spec, takes_a_frame
 from export.calibrate import Calibration
 from export.convert import to_onnx
 from export.half import to_half
@@ -63,12 +64,25 @@ class GraphBuilder:
     def folder(self) -> Path:
         return self.bundle.folder / self.part.folder
 
-    def build(self, spec: GraphSpec) -> Graph:
+    def with_twin(self, spec: GraphSpec, frames: int) -> dict[str, Graph]:
+        """The graph and, if it takes a frame, its twin for batches, which has the same precision."""
+        graphs = {spec.name: (single := self.build(spec))}
+        if frames > 1 and takes_a_frame(single):
+            batch = batch_spec(spec, frames)
+            try:
+                graphs[batch.name] = replace(self.build(batch, [single.precision]), frames=frames)
+            except (BundleError, RuntimeError) as error:  # PyTorch cannot vectorise every model
+                log.warning("  %s will run frame by frame: %s", spec.name, str(error).partition(". ")[0])
+                for file in self.folder.glob(f"{batch.name}.*"):
+                    file.unlink()
+        return graphs
+
+    def build(self, spec: GraphSpec, precisions: list[str] | None = None) -> Graph:
         """Try the precisions from fastest to safest, and keep the first that agrees with PyTorch."""
         described = describe(spec, self.folder, "fp32")
         exported = to_onnx(spec, spec.feed(sample_photos()[0]))
         problem = ""
-        for precision in self._precisions(spec):
+        for precision in precisions or self._precisions(spec):
             if problem:
                 log.warning("  %s; trying %s", problem, precision)
             model = exported.clone()

@@ -23,6 +23,7 @@ class BuildOptions:
     target: str = "auto"
     device: int = 0
     precision: str = "auto"
+    batch: int = 1
     size: int = SIZE
     masks: bool = True
     head: Path = HEAD
@@ -48,6 +49,8 @@ class BuildOptions:
         return (self.head, self.clip) != (HEAD, CLIP)
 
     def _check(self) -> None:
+        if not 1 <= self.batch <= 32:
+            raise InputError(f"--batch must be from 1 to 32, not {self.batch}.")
         if self.size % 32 or not 256 <= self.size <= 1600:
             raise InputError(f"--size must be a multiple of 32 from 256 to 1600, not {self.size}.")
         if self.sam_size % 64 or not 256 <= self.sam_size <= 1024:

@@ -55,7 +55,8 @@ def make_part(bundle: Bundle, name: str, source: Source, options: BuildOptions, 
         (folder / file).write_bytes(content)
     calibration = Calibration(weights, options.calibration)
     builder = GraphBuilder(bundle, part, options.precision, calibration, options.device)
-    part.graphs.update({graph.name: builder.build(graph) for graph in spec.graphs})
+    for graph in spec.graphs:
+        part.graphs.update(builder.with_twin(graph, options.batch))
     if options.calibration and calibration.ranges:
         (folder / "ranges.json").write_text(json.dumps({weights: calibration.ranges}))
     part.checksums.update({file.name: checksum(file) for file in sorted(folder.iterdir())})

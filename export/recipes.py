@@ -23,7 +23,7 @@ def recipe(source: Source, weights: str, options: BuildOptions, calibrated: bool
     ranges: object = shipped_ranges(weights)
     if calibrated and options.calibration:
         ranges = [(each.name, each.stat().st_size) for each in find_images(options.calibration)]
-    target = options.target, options.precision, target_versions(options.target, options.device)
+    target = options.target, options.precision, options.batch, target_versions(options.target, options.device)
     code = code_digest(source.exporter.__module__, GraphBuilder.__module__)
     return digest(weights, configs, source.settings, target, ranges, code)
 

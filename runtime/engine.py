@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, partial
 from numbers import Integral, Real
+from operator import length_hint
 from typing import Any, NoReturn
 
 import numpy as np
@@ -124,15 +125,15 @@ class Engine:
         )
         picture = read_image(image, bgr=bgr, at_least=None if tile else self.preset.decode_size)
         with self.frame(picture, self._searched(vocabulary)) as frame:
-            return search(
-                frame, cache(lambda: picture if picture.image.size == picture.size else read_image(image, bgr=bgr))
-            )
+            return search(frame, cache(lambda: picture if picture.held == picture.size else read_image(image, bgr=bgr)))
 
     def detect_batch(
         self, images: Iterable[ImageLike], prompts: Prompts | Vocabulary | None = None, **options: Any
     ) -> list[Detections]:
         """`detect` on each image, as a list. A GPU bundle that was built with `--batch` runs several in one launch."""
-        return list(self.stream(images, prompts, **options))
+        results = self.stream(images, prompts, **options)
+        self._backend.expect(length_hint(images))
+        return list(results)
 
     def stream(
         self,

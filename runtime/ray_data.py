@@ -23,7 +23,7 @@ class Detector:
         self._vocabulary = self._engine.vocabulary(prompts)
 
     def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        detections, errors = zip(*overlapped(self._detect, batch[self._column]), strict=True)
+        detections, errors = zip(*overlapped(self._detect, batch[self._column], self._engine.concurrency), strict=True)
         kept = {name: values for name, values in batch.items() if name != self._column or name == "path"}
         return kept | {"detections": np.array(detections, object), "error": np.array(errors, object)}
 

@@ -41,7 +41,7 @@ class _Tower(nn.Module):
         self.model, self.normalize, self.encode = towers.model, towers.normalize, encode
 
     def forward(self, inputs: Tensor) -> Tensor:
-        prepared = self.normalize(inputs) if inputs.dtype == torch.uint8 else inputs.long()
+        prepared = self.normalize(inputs) if inputs.ndim == 3 else inputs.long()
         return functional.normalize(self.encode(prepared).float(), dim=1)
 
 

@@ -1,6 +1,5 @@
 """What every backend does. The pipeline is written against this file alone."""
 
-import logging
 import os
 import threading
 from abc import ABC, abstractmethod
@@ -16,6 +15,7 @@ from runtime.bundle import Bundle, Port, digest
 from runtime.bundle.probe import Arrays, load_probe, probe_error
 from runtime.cache import cache_folder
 from runtime.errors import BackendError, OvdetError
+from runtime.media.picture import Picture, Pixels
 
 
 class Step(NamedTuple):
@@ -58,19 +58,19 @@ class Lane(ABC):
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend
         self._programs: dict[Plan, Program] = {}
-        self._held: Arrays = {}
+        self.held: Arrays = {}
         self._used: dict[Plan, None] = {}  # the plans that calls have run, without those of probes
 
     def hold(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Keep arrays that never change as tensors. Holding the same array objects again costs nothing."""
         for name, array in arrays.items():
-            if self._held.get(name) is not array:
-                self._held.pop(name, None)
+            if self.held.get(name) is not array:
+                self.held.pop(name, None)
                 with self.backend.failures(f"the upload of {name}"):
                     self._store(name, np.ascontiguousarray(array))
-                self._held[name] = array
+                self.held[name] = array
 
-    def run(self, plan: Plan, *inputs: np.ndarray) -> list[np.ndarray]:
+    def run(self, plan: Plan, *inputs: Pixels) -> list[np.ndarray]:
         """Run `plan` on its inputs. The caller owns the arrays that come back."""
         if plan not in self._used:
             for step in plan.steps:
@@ -78,25 +78,13 @@ class Lane(ABC):
             self._used[plan] = None
         return self.run_unverified(plan, *inputs)
 
-    def run_unverified(self, plan: Plan, *inputs: np.ndarray) -> list[np.ndarray]:
+    def run_unverified(self, plan: Plan, *inputs: Pixels) -> list[np.ndarray]:
         with self.backend.failures(plan):
             program = self._programs.get(plan) or self._compile(plan)
             for name, array in zip(plan.inputs, inputs, strict=True):
                 if (array.shape, array.dtype) != program.ports[name]:
                     raise BackendError(f"{name} must be {program.ports[name]}, not {array.shape} {array.dtype}.")
             return self._execute(program, inputs)
-
-    def capture(self) -> None:
-        """Turn the plans that have run into CUDA graphs. One that fails, like any later plan, is launched directly."""
-        for plan in self._used:
-            try:
-                with self.backend.failures(plan):
-                    self._capture(self._programs[plan])
-            except BackendError as error:
-                logging.getLogger("ovdet").warning("Launching without a CUDA graph, which is slower. %s", error)
-
-    def _capture(self, program: Program) -> None:  # noqa: B027, since only a GPU has anything to capture
-        """Make later runs of the program replay a CUDA graph."""
 
     def _compile(self, plan: Plan) -> Program:
         program = Program(plan, {})
@@ -118,7 +106,7 @@ class Lane(ABC):
         """Do all the loading and allocating that the program needs."""
 
     @abstractmethod
-    def _execute(self, program: Program, inputs: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+    def _execute(self, program: Program, inputs: tuple[Pixels, ...]) -> list[np.ndarray]:
         """Run the program and return copies of its outputs."""
 
 
@@ -126,7 +114,7 @@ class Backend(ABC):
     """Runs a bundle's graphs. The constructor raises BackendError, naming what is missing, if it cannot."""
 
     name: ClassVar[str]
-    lanes: ClassVar[int] = 2  # two let one frame's host work overlap another's inference
+    lanes = 2  # two let one frame's host work overlap another's inference
     preload: ClassVar[bool] = False  # whether an Engine prepares every lane before its first call
     machine: str  # the library version and hardware that results depend on
 
@@ -154,10 +142,15 @@ class Backend(ABC):
         finally:
             self._free.put(lane)
 
-    def capture(self, lanes: list[Lane]) -> None:
-        """End the loading. The host program's own CUDA calls can spoil a capture, so none happens later."""
-        for lane in lanes:
-            lane.capture()
+    def placed(self, picture: Picture) -> Picture:
+        """The picture in the form in which this backend resizes it."""
+        return picture
+
+    def expect(self, calls: int) -> None:  # noqa: B027
+        """Hear that so many calls are about to start together."""
+
+    def finish_loading(self, lanes: list[Lane]) -> None:  # noqa: B027
+        """Called once a backend that preloads has run, on every lane, what its calls will run."""
 
     def model(self, graph: str) -> Any:
         """The loaded form of a graph, which all lanes share."""

@@ -15,6 +15,7 @@ from runtime.backends.libraries import cpu_features, cpu_name, import_onnxruntim
 from runtime.bundle import Bundle, digest
 from runtime.bundle.probe import Arrays
 from runtime.cache import cache_folder
+from runtime.media.picture import Pixels
 
 Call = Callable[[Arrays], Sequence[np.ndarray]]  # inputs by port -> new arrays, in the order of the outputs
 
@@ -57,7 +58,7 @@ class HostLane(Lane):
             steps.append((self._calls[step.graph], reads, [step.tensor(port) for port in graph.outputs]))
         return steps
 
-    def _execute(self, program: Program, inputs: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+    def _execute(self, program: Program, inputs: tuple[Pixels, ...]) -> list[np.ndarray]:
         plan = program.plan
         private = dict(zip(plan.inputs, map(np.ascontiguousarray, inputs), strict=True))
         visible = ChainMap(private, self._tensors)

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from runtime.backends.contract import Backend, Lane, Plan, Program
+from runtime.backends.contract import Lane, Plan, Program
+from runtime.backends.gpu_base import GpuBackend, GpuLane, has_drawing
 from runtime.bundle import Bundle, Port
 from runtime.gpu import NON_BLOCKING, Gpu
+from runtime.media.picture import Pixels
 from runtime.optional import require
 
 Launch = Callable[[], None]  # enqueues one graph on its lane's stream
@@ -41,14 +43,14 @@ class _Chain:
     replay: Any = None  # the CUDA graph, if it was captured
 
 
-class CudaLane(Lane):
+class CudaLane(GpuLane):
     """A stream and its buffers. No address changes once it is handed out."""
 
     backend: "CudaBackend"
 
     def __init__(self, backend: "CudaBackend") -> None:
-        super().__init__(backend)
         self.stream = backend.driver.Stream(NON_BLOCKING)
+        super().__init__(backend, self.stream.handle)
         self.scratch = 0  # the address of the memory that the steps work in, one at a time
         self._scratch_size, self._scratch_captured = 0, False
         self._allocations: dict[int, Any] = {}
@@ -59,10 +61,10 @@ class CudaLane(Lane):
         self._allocations[int(allocation)] = allocation
         return int(allocation)
 
-    def buffer(self, name: str, size: int) -> int:
-        """The address of a tensor that stays on the device."""
-        if (name, size) not in self._buffers:
-            self._buffers[name, size] = self.allocate(size)
+    def address(self, name: str, port: Port) -> int:
+        if (name, size := port.nbytes) not in self._buffers:
+            with self.backend.current():
+                self._buffers[name, size] = self.allocate(size)
         return self._buffers[name, size]
 
     def reserve_scratch(self, size: int) -> None:
@@ -74,6 +76,7 @@ class CudaLane(Lane):
             self._scratch_size, self._scratch_captured = size, False
 
     def release(self) -> None:
+        super().release()
         for program in self._programs.values():
             if program.state.replay is not None:
                 self.backend.gpu.call("cuGraphExecDestroy", program.state.replay)
@@ -83,7 +86,8 @@ class CudaLane(Lane):
 
     def _store(self, name: str, array: np.ndarray) -> None:
         with self.backend.current():
-            self.backend.driver.memcpy_htod_async(self.buffer(name, array.nbytes), array, self.stream)
+            address = self.address(name, Port(array.shape, array.dtype.name))
+            self.backend.driver.memcpy_htod_async(address, array, self.stream)
             self.stream.synchronize()
 
     def _prepare(self, program: Program) -> _Chain:
@@ -95,7 +99,7 @@ class CudaLane(Lane):
             inputs = head.state.inputs if head else _Arena(self, {name: ports[name] for name in plan.inputs})
             outputs = _Arena(self, {name: ports[name] for name in plan.outputs})
             addresses = inputs.addresses | outputs.addresses
-            addresses |= {name: self.buffer(name, ports[name].nbytes) for name in ports if name not in addresses}
+            addresses |= {name: self.address(name, ports[name]) for name in ports if name not in addresses}
             launches = []
             for step in plan.steps[len(head.plan.steps) if head else 0 :]:
                 graph = self.backend.bundle.graph(step.graph)
@@ -116,14 +120,17 @@ class CudaLane(Lane):
                 return other
         return None
 
-    def _execute(self, program: Program, inputs: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+    def _execute(self, program: Program, inputs: tuple[Pixels, ...]) -> list[np.ndarray]:
         chain: _Chain = program.state
-        for view, array in zip(chain.inputs.views, inputs, strict=True):
-            np.copyto(view, array)
         driver = self.backend.driver
         with self.backend.current():
             try:
-                driver.memcpy_htod_async(chain.inputs.device, chain.inputs.host, self.stream)
+                if has_drawing(inputs):
+                    self._draw(inputs, chain.inputs.addresses.values())
+                else:
+                    for view, array in zip(chain.inputs.views, inputs, strict=True):
+                        view[...] = array
+                    driver.memcpy_htod_async(chain.inputs.device, chain.inputs.host, self.stream)
                 self._launch(chain)
                 if chain.outputs.views:
                     driver.memcpy_dtoh_async(chain.outputs.host, chain.outputs.device, self.stream)
@@ -165,14 +172,11 @@ def _primary_context(driver: Any, device: int) -> Any:
     return driver.Device(device).retain_primary_context()
 
 
-class CudaBackend(Backend):
+class CudaBackend(GpuBackend):
     """The buffers, streams and graph capture. A subclass says how a graph is enqueued."""
 
-    preload = True
-
     def __init__(self, bundle: Bundle, device: int = 0, threads: int = 0, extra: str = "tensorrt") -> None:
-        super().__init__(bundle, device, threads)
-        self.gpu = Gpu(device, extra)  # pycuda has no calls for CUDA graphs
+        super().__init__(bundle, Gpu(device, extra), threads)
         self.driver = require("pycuda.driver", extra)
         self.machine = str(self.gpu)
         with self.failures("finding the GPU"):
@@ -194,8 +198,6 @@ class CudaBackend(Backend):
 
     def _release(self, lanes: list[CudaLane]) -> None:
         with self.current():  # pycuda leaks what is dropped while its context is not current
-            for lane in lanes:
-                lane.release()
             super()._release(lanes)
 
     @abstractmethod

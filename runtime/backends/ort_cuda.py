@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from runtime.backends.contract import Backend, Lane, Program, Step
+from runtime.backends.contract import Lane, Program, Step
+from runtime.backends.gpu_base import GpuBackend, GpuLane, has_drawing
 from runtime.backends.libraries import import_onnxruntime
 from runtime.bundle import Bundle, Port
 from runtime.errors import BackendError
-from runtime.gpu import Gpu
+from runtime.gpu import NON_BLOCKING, Gpu
+from runtime.media.picture import Pixels
 
 _PROVIDER = "CUDAExecutionProvider"
 _FIRST_TO_CAPTURE = (1, 30)  # before it, a second lane's capture overwrites tables that the first lane replays
@@ -47,12 +49,20 @@ class _Run:
         self.session.run_with_iobinding(self.binding, self.options)
 
 
-class OrtCudaLane(Lane):
+class OrtCudaLane(GpuLane):
     backend: "OrtCudaBackend"
 
     def __init__(self, backend: "OrtCudaBackend") -> None:
-        super().__init__(backend)
+        with backend.gpu.current():  # this stream is for drawing and copying: ONNX Runtime has its own
+            super().__init__(backend, int(backend.gpu.call("cuStreamCreate", NON_BLOCKING)))
         self._buffers: dict[tuple[str, Port], Any] = {}
+
+    def address(self, name: str, port: Port) -> int:
+        return self._buffer(name, port).data_ptr()
+
+    def release(self) -> None:
+        super().release()
+        self.backend.gpu.call("cuStreamDestroy", self._stream)
 
     def _allocate(self, port: Port) -> Any:
         value = self.backend.ort.OrtValue
@@ -94,11 +104,19 @@ class OrtCudaLane(Lane):
 
         return self.backend.on_gpu_thread(bind)
 
-    def _execute(self, program: Program, inputs: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+    def _execute(self, program: Program, inputs: tuple[Pixels, ...]) -> list[np.ndarray]:
         tensors, runs = program.state
+        uploads = dict(zip(program.plan.inputs, inputs, strict=True))
+        if has_drawing(inputs):
+            with (gpu := self.backend.gpu).current():
+                try:
+                    self._draw(inputs, (tensors[name].data_ptr() for name in uploads))
+                finally:
+                    gpu.call("cuStreamSynchronize", self._stream)
+            uploads.clear()
 
         def run() -> list[np.ndarray]:
-            for name, array in zip(program.plan.inputs, inputs, strict=True):
+            for name, array in uploads.items():
                 tensors[name].update_inplace(np.ascontiguousarray(array))
             for each in runs:
                 each()
@@ -127,13 +145,11 @@ class OrtCudaLane(Lane):
                 runs[index] = run
 
 
-class OrtCudaBackend(Backend):
+class OrtCudaBackend(GpuBackend):
     name = "cuda"
-    preload = True
 
     def __init__(self, bundle: Bundle, device: int = 0, threads: int = 0) -> None:
-        super().__init__(bundle, device, threads)
-        self.gpu = Gpu(device)
+        super().__init__(bundle, Gpu(device), threads)
         self.ort = import_onnxruntime_for(self.gpu)
         self.machine = f"ONNX Runtime {self.ort.__version__}, {self.gpu}"
         self.ort.preload_dlls()

@@ -35,6 +35,7 @@ class Graph(Struct, frozen=True):
     ranked: tuple[tuple[str, ...], ...]  # groups of outputs with a row per box, in an order that rounding can change
     tolerance: float  # the largest probe error that counts as right
     weights: tuple[str, ...] = ()  # the files that hold its weights, which other graphs of the part may share
+    frames: int = 1  # how many a batch's graph takes at once
 
 
 class Part(Struct, frozen=True):

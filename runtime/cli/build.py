@@ -23,6 +23,7 @@ def build(
         Literal["auto", "int8", "fp16", "fp32"] | None,
         Option(help="auto: INT8 on a CPU, FP16 on a GPU.  [default: auto]"),
     ] = None,
+    batch: Annotated[int | None, Option(help="Frames that a GPU takes in one launch.  [default: 1]")] = None,
     size: Annotated[int | None, Option(help="The canvas's long side in pixels.  [default: 640]")] = None,
     masks: Annotated[bool | None, Option(help="Build SAM, for masks.  [default: masks]")] = None,
     head: Annotated[Path | None, Option(help="A head from export/train_rpn.py.")] = None,

@@ -3,19 +3,33 @@
 import io
 import logging
 import os
-from functools import cached_property, lru_cache
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, Protocol
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from runtime.errors import BackendError, ImageError
 from runtime.media.depth import eight_bits, has_deep_colour, load_deep_colour
+from runtime.media.device_arrays import DeviceArray, device_array, on_device, on_host
 from runtime.media.folders import find_files
+from runtime.media.picture import Picture, array_image, opaque_rgb
 from runtime.optional import require
 
-ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | np.ndarray
+
+class DlpackArray(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+
+class CudaArray(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+
+
+_Array = np.ndarray | DeviceArray | DlpackArray | CudaArray
+ImageLike = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | _Array
 
 MAX_PIXELS = 80_000_000
 HEIC_SUFFIXES = {".heic", ".heif", ".hif"}
@@ -25,40 +39,20 @@ _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and heigh
 _FORMATS = ["JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF"]
 
 
-class Picture:
-    """RGB pixels, perhaps fewer than the image has. `size` is always the image's own width and height."""
-
-    def __init__(self, pixels: Image.Image | np.ndarray, size: tuple[int, int]) -> None:
-        self._pixels, self.size = pixels, size
-
-    @cached_property
-    def image(self) -> Image.Image:
-        return self._pixels if isinstance(self._pixels, Image.Image) else Image.fromarray(self._pixels)
-
-    def resized(self, size: tuple[int, int], box: np.ndarray | None = None) -> np.ndarray:
-        """The picture, or the `box` of it (in its own pixels), stretched to `size`: uint8 (height, width, 3)."""
-        if box is None and isinstance(self._pixels, np.ndarray) and self._pixels.shape[1::-1] == size:
-            return self._pixels
-        window = None
-        if box is not None:
-            held = np.array(self.image.size)
-            corners = box.reshape(2, 2) * held / self.size
-            low = corners[0].clip(0, held - 1)
-            window = (*low.tolist(), *corners[1].clip(low + 1, held).tolist())
-        return np.asarray(self.image.resize(size, Image.Resampling.BILINEAR, window, reducing_gap=1.5))
-
-
 def read_image(
     image: ImageLike | Picture, *, bgr: bool = False, at_least: int | None = None, name: str = "the image"
 ) -> Picture:
-    """Read a path, encoded bytes, a PIL image or a uint8 array. Messages call it by its path, or else `name`.
+    """Read a path, encoded bytes, a PIL image or a uint8 array, on the host or on a GPU.
 
-    A large JPEG is decoded at a reduced size whose long side is still `at_least` pixels.
+    Messages call it by its path, or else `name`. A large JPEG is decoded at a reduced size whose long side is still
+    `at_least` pixels.
     """
     if isinstance(image, Picture):
         return image
-    if isinstance(image, np.ndarray):
-        return _from_array(image, bgr)
+    if on_host(image):
+        return _from_array(np.asarray(image), bgr)
+    if on_device(image):
+        return _from_array(device_array(image), bgr)
     if bgr:
         raise ImageError("bgr=True is for arrays only: files and PIL images know their own channel order.")
     if not isinstance(image, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
@@ -120,22 +114,21 @@ def check_size(width: int, height: int) -> None:
         raise ImageError(f"{width}x{height} is past the limit of {MAX_PIXELS:,} pixels. Shrink the image.")
 
 
-def _from_array(array: np.ndarray, bgr: bool) -> Picture:
-    if array.dtype.kind != "u" or array.itemsize > 2:
+def _from_array(array: np.ndarray | DeviceArray, bgr: bool) -> Picture:
+    if isinstance(array, np.ndarray) and (array.dtype.kind != "u" or array.itemsize > 2):
         raise ImageError(f"An image array must be uint8, not {array.dtype}. Scale it to 0-255 and convert it.")
-    if array.ndim not in (2, 3) or (array.ndim == 3 and array.shape[2] not in (1, 3, 4)):
-        first = array.ndim == 3 and array.shape[0] in (1, 3, 4)
-        hint = " It looks channel-first: pass array.transpose(1, 2, 0)." if first else ""
-        raise ImageError(f"An image array must have shape (height, width, 3), not {array.shape}.{hint}")
-    size = array.shape[1], array.shape[0]
+    shape = array.shape
+    if len(shape) not in (2, 3) or (len(shape) == 3 and shape[2] not in (1, 3, 4)):
+        first = len(shape) == 3 and shape[0] in (1, 3, 4)
+        hint = " It looks channel-first: pass array.transpose(1, 2, 0), or a tensor's permute(1, 2, 0)." * first
+        raise ImageError(f"An image array must have shape (height, width, 3), not {shape}.{hint}")
+    size = shape[1], shape[0]
     check_size(*size)
+    if isinstance(array, DeviceArray):
+        return Picture(replace(array, bgr=bgr), size)
     if array.itemsize == 2:
         array = eight_bits(array)
-    channels = array.shape[2] if array.ndim == 3 else 1
-    if channels == 3 and not bgr:
-        return Picture(array, size)
-    mode, layout = {1: ("L", "L"), 3: ("RGB", "BGR"), 4: ("RGBA", "BGRA" if bgr else "RGBA")}[channels]
-    return Picture(_to_rgb(Image.frombytes(mode, size, np.ascontiguousarray(array).data, "raw", layout)), size)
+    return Picture(array if shape[2:] == (3,) and not bgr else array_image(array, bgr), size)
 
 
 def _from_pil(image: Image.Image, at_least: int | None) -> Picture:
@@ -156,6 +149,4 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         raise ImageError("its pixels are floating point. Scale them to 0-255 and save with 8 or 16 bits.")
     if image.mode.startswith("I"):
         image = Image.fromarray(eight_bits(np.asarray(image)))
-    if image.has_transparency_data:  # what lies under transparent pixels is not part of the picture
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return opaque_rgb(image)

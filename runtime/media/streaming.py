@@ -5,12 +5,13 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from runtime.errors import InputError
+from runtime.media.device_arrays import device_array, on_device, on_host
 from runtime.media.images import ImageLike
 
 _Item = TypeVar("_Item")
@@ -21,13 +22,25 @@ _GRACE_SECONDS = 0.5
 
 def owned_frames(frames: Iterable[ImageLike]) -> Iterator[ImageLike]:
     """Copies of the frames, since a source may refill or close one as soon as it is asked for the next."""
-    if isinstance(frames, str | bytes | bytearray | memoryview | os.PathLike | Image.Image) or (
-        isinstance(frames, np.ndarray)
-        and frames.dtype != object
-        and (frames.ndim < 3 or (frames.ndim == 3 and frames.shape[2] <= 4))
-    ):
+    if isinstance(frames, str | bytes | bytearray | memoryview | os.PathLike | Image.Image) or _is_one_array(frames):
         raise InputError("This takes an iterable of images. For one image, call detect.")
-    return (each.copy() if isinstance(each, np.ndarray | Image.Image | bytearray) else each for each in frames)
+    if isinstance(frames, list | tuple) or on_device(frames):
+        # These exist already, and only this thread knows the stream that they were made on.
+        return map(_copy_on_host, [device_array(each) if on_device(each) else each for each in frames])
+    return (device_array(each).copy() if on_device(each) else _copy_on_host(each) for each in frames)
+
+
+def _is_one_array(frames: Any) -> bool:
+    if not (on_host(frames) or on_device(frames)) or str(getattr(frames, "dtype", "")) == "object":
+        return False
+    shape = frames.shape if hasattr(frames, "shape") else device_array(frames).shape
+    return len(shape) < 3 or (len(shape) == 3 and shape[2] <= 4)
+
+
+def _copy_on_host(frame: ImageLike) -> ImageLike:
+    if isinstance(frame, Image.Image | bytearray):
+        return frame.copy()
+    return np.asarray(frame).copy() if on_host(frame) else frame
 
 
 def overlapped(

@@ -7,7 +7,7 @@ import numpy as np
 
 from runtime.backends.contract import Lane
 from runtime.bundle.shapes import MOST_STRETCH, PADDING_COLOUR
-from runtime.media.images import Picture
+from runtime.media.picture import Layout, Picture, Pixels
 from runtime.pipeline.models import Models
 from runtime.vocabulary.vocabulary import Vocabulary
 
@@ -15,7 +15,7 @@ from runtime.vocabulary.vocabulary import Vocabulary
 class Canvas(NamedTuple):
     """A picture fitted to a graph's input."""
 
-    pixels: np.ndarray  # uint8 (H, W, 3)
+    pixels: Pixels  # uint8 (H, W, 3)
     extent: np.ndarray  # (4,) width, height, width, height of the whole canvas, in the picture's pixels
 
 
@@ -29,6 +29,9 @@ class Frame:
     lane: Lane
     segmenting: bool = False  # whether the lane holds SAM's features of this picture
     _canvases: dict[tuple[int, int, float], Canvas] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self.picture = self.lane.backend.placed(self.picture)
 
     def showing(self, picture: Picture) -> "Frame":
         """The same search on the same lane, in another picture."""
@@ -47,10 +50,7 @@ class Frame:
             own_width, own_height = self.picture.size
             wider = (own_width / own_height) / (width / height)
             used = (max(round(width * min(wider * stretch, 1)), 1), max(round(height * min(stretch / wider, 1)), 1))
-            pixels = self.picture.resized(used)
-            if used != (width, height):
-                shown, pixels = pixels, np.full((height, width, 3), PADDING_COLOUR, np.uint8)
-                pixels[: used[1], : used[0]] = shown
+            pixels = self.picture.laid_out(Layout(used, (height, width, 3), PADDING_COLOUR))
             extent = [own_width * width / used[0], own_height * height / used[1]]
             self._canvases[key] = Canvas(pixels, np.array(extent * 2, np.float32))
         return self._canvases[key]

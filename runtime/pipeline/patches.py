@@ -8,17 +8,17 @@ import numpy as np
 
 from runtime.bundle.settings import OwlSettings
 from runtime.bundle.shapes import MOST_STRETCH
-from runtime.media.images import Picture
+from runtime.media.picture import Layout, Picture, Pixels
 
 _SHAPE_KEPT = 0.8  # in logs: the checkpoints were trained on squares, so the best grid is squarer than the picture
 _STRETCH_COST = 0.5  # a grid that is 10% off that shape must have 5% more patches to be chosen
-_GREY = 128  # what the checkpoints were trained to see beyond a picture's edge
+_GREY = (128, 128, 128)  # what the checkpoints were trained to see beyond a picture's edge
 
 
 class Patches(NamedTuple):
     """N patches. The first `used` show the picture row by row, and the rest are grey."""
 
-    pixels: np.ndarray  # (N, P * P * 3) uint8
+    pixels: Pixels  # (N, P * P * 3) uint8
     places: np.ndarray  # (N,) int32, each one's index on the checkpoint's square
     used: int
     extent: np.ndarray  # (4,) width, height, width, height of that square, in the picture's pixels
@@ -38,11 +38,9 @@ def choose_grid(size: tuple[int, int], side: int, count: int) -> tuple[int, int]
 def cut_patches(picture: Picture, settings: OwlSettings, count: int, mirrored: bool = False) -> Patches:
     patch, side = settings.patch, settings.side
     columns, rows = choose_grid(picture.size, side, count)
-    shown = picture.resized((columns * patch, rows * patch))
-    shown = np.ascontiguousarray(shown[:, ::-1]) if mirrored else shown
-    pixels = np.full((count, patch * patch * 3), _GREY, np.uint8)
-    by_patch = shown.reshape(rows, patch, columns, patch * 3).swapaxes(1, 2)
-    pixels[: rows * columns].reshape(by_patch.shape)[:] = by_patch
+    pixels = picture.laid_out(
+        Layout((columns * patch, rows * patch), (count, patch * patch * 3), _GREY, patch, mirrored)
+    )
     down, across = np.divmod(np.arange(side * side), side)
     places = np.argsort((down >= rows) | (across >= columns), kind="stable")[:count].astype(np.int32)
     extent = np.array([picture.size[0] * side / columns, picture.size[1] * side / rows] * 2, np.float32)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from box_kernels import bcc, gatherers
-from runtime.media.images import Picture
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.frame import Frame
 from runtime.pipeline.stages.segment import segment
@@ -103,5 +102,4 @@ def segment_tiles(frame: Frame, windows: np.ndarray, boxes: np.ndarray) -> list[
 
 def _window_frame(frame: Frame, window: np.ndarray) -> Frame:
     frame.segmenting = False  # the lane is about to hold another picture's features
-    shown = frame.picture.image.crop(tuple(window.tolist()))
-    return frame.showing(Picture(shown, shown.size))
+    return frame.showing(frame.picture.cropped(*window.tolist()))

@@ -35,4 +35,4 @@ def warm_up(models: Models, preset: Preset, backend: Backend) -> None:
                 crop_logits(frame, _BOX, np.arange(1))
             if "sam" in parts:
                 segment(frame, _BOX)
-        backend.capture(lanes)
+        backend.finish_loading(lanes)

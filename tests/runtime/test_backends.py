@@ -42,7 +42,7 @@ def test_a_fast_frame_is_one_upload_one_replay_and_one_download(gpu, owl_bundle,
     gpu.contexts.append("the host program's")
     for photo in (cat, coffee[:, :300]):
         engine.detect(photo, vocabulary)
-    assert gpu.calls == {"upload": 2, "replay": 2, "download": 2, "wait": 2}
+    assert gpu.calls == {"upload": 2, "copy": 2, "draw": 2, "replay": 2, "download": 2, "wait": 2}
 
     gpu.fault = "launch"
     with pytest.raises(BackendError, match="failed in owl_small"):

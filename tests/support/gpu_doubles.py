@@ -5,6 +5,7 @@ and an engine computes its real ONNX graph through the addresses that were bound
 order or missing wait gives wrong boxes or an error, as on a GPU.
 """
 
+import ctypes
 import enum
 import sys
 import threading
@@ -14,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.support import gpu_library_doubles as libraries
+from tests.support import host_kernel
 
 onnxruntime = libraries.onnxruntime
 _DEFAULT_STREAM = 1
@@ -131,12 +133,18 @@ class PycudaDriver:
         stream.enqueue(lambda: np.copyto(array, self.gpu.array(address, array.shape, array.dtype)))
 
 
+def _on_host(address, size):
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+
 class CudaBindings:
     CUresult = enum.IntEnum("CUresult", ["CUDA_SUCCESS", "CUDA_ERROR_INVALID_VALUE"], start=0)
     CUstreamCaptureMode = enum.Enum("CUstreamCaptureMode", ["CU_STREAM_CAPTURE_MODE_THREAD_LOCAL"])
     CUdevice_attribute = enum.Enum(
         "CUdevice_attribute", [f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR")]
     )
+
+    CUpointer_attribute = enum.Enum("CUpointer_attribute", ["CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL"])
 
     def __init__(self, gpu):
         self._gpu = gpu
@@ -179,6 +187,72 @@ class CudaBindings:
         self._stream(handle, "copy").enqueue(lambda: np.copyto(self._bytes(target, size), self._bytes(source, size)))
         return (0,)
 
+    def cuMemcpyHtoDAsync(self, target, source, size, handle):
+        assert any(0 <= source - start <= block.size - size for start, block in list(self._gpu.pinned.items()))
+        self._stream(handle, "upload").enqueue(lambda: np.copyto(self._bytes(target, size), _on_host(source, size)))
+        return (0,)
+
+    def cuMemcpyDtoHAsync(self, target, source, size, handle):
+        stream = self._stream(handle, "download a frame")
+        stream.enqueue(lambda: np.copyto(_on_host(target, size), self._bytes(source, size)))
+        return (0,)
+
+    def cuMemAlloc(self, size):
+        return 0, int(_Allocation(self._gpu, size))
+
+    def cuMemFree(self, address):
+        self._gpu.use("free")
+        del self._gpu.memory[address]
+        return (0,)
+
+    def cuMemAllocAsync(self, size, handle):
+        self._gpu.use("borrow")
+        return 0, self._gpu.allocate(size)
+
+    def cuMemFreeAsync(self, address, handle):
+        self._gpu.use("give back")
+        del self._gpu.memory[address]
+        return (0,)
+
+    def cuMemAllocHost(self, size):
+        self._gpu.use("allocate")
+        block = np.full(size, 0xFF, np.uint8)
+        self._gpu.pinned[block.ctypes.data] = block
+        return 0, block.ctypes.data
+
+    def cuMemFreeHost(self, address):
+        del self._gpu.pinned[address]
+        return (0,)
+
+    def cuPointerGetAttribute(self, attribute, address):
+        return 0, self._gpu.owners[self._gpu.block(address)[0]]
+
+    def cuStreamCreate(self, flags):
+        return 0, _new_stream(self._gpu, flags).handle
+
+    def cuStreamSynchronize(self, handle):
+        self._gpu.streams[handle].synchronize()
+        return (0,)
+
+    def cuStreamDestroy(self, handle):
+        del self._gpu.streams[handle]
+        return (0,)
+
+    def cuModuleLoadData(self, image):
+        self._gpu.use("load kernel")
+        return (0, image) if image.startswith(b"\x7fELF") and self._gpu.fault != "no kernel" else (1, None)
+
+    def cuModuleGetFunction(self, module, name):
+        return int(b".text." + name not in module), name
+
+    def cuModuleUnload(self, module):
+        return (0,)
+
+    def cuLaunchKernel(self, function, blocks, y, z, threads, block_y, block_z, shared, handle, arguments, extra):
+        launch = host_kernel.launch(self._gpu, blocks, threads, arguments)
+        self._stream(handle, "draw").enqueue((lambda: None) if self._gpu.fault == "wrong kernel" else launch)
+        return (0,)
+
     def cuStreamBeginCapture(self, handle, mode):
         self._stream(handle, "capture").captured = []
         return (0,)
@@ -211,6 +285,7 @@ class CudaBindings:
 
 def install(monkeypatch, folder):
     """Put the doubles in place of the libraries, for the bundle in `folder`. TensorRT-RTX keeps its real builder."""
+    import cuda.bindings.nvrtc  # noqa: F401, the real one, which must be imported before the driver is replaced
     import tensorrt_rtx
 
     gpu = Gpu()

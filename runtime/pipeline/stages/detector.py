@@ -3,6 +3,7 @@
 import numpy as np
 
 from runtime.backends.contract import Plan, Step
+from runtime.media.picture import mirror
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.frame import Frame, unmirrored
 from runtime.pipeline.stage import Stage
@@ -33,6 +34,6 @@ def detect(frame: Frame, mirrored: bool) -> tuple[np.ndarray, np.ndarray]:
     """The detector's boxes (R, 4) in the picture's pixels, and their probabilities (R, C) for the vocabulary."""
     graph = frame.graph("detector")
     canvas, plan = frame.canvas(graph), Plan((Step(graph),), ("pixels",), ("boxes", "objectness", "known"))
-    boxes, _, own = frame.lane.run(plan, canvas.pixels[:, ::-1] if mirrored else canvas.pixels)
+    boxes, _, own = frame.lane.run(plan, mirror(canvas.pixels) if mirrored else canvas.pixels)
     boxes = frame.placed(unmirrored(boxes, 1) if mirrored else boxes, canvas.extent)
     return boxes, frame.models.trained(frame.vocabulary, "detector").probabilities(own)
