@@ -24,7 +24,8 @@ def test_spelling_does_not_matter(engines, preset):
     plain = words(engine, ["tabby cat", "café table"])
     for written in (["  Tabby_CAT ", "cafe\u0301  table"], ["a tabby\u00a0cat", "\ufeffThe CAFÉ table"]):
         np.testing.assert_array_equal(words(engine, written), plain)
-    assert len(engine.vocabulary(["猫", "кошка", "قطة", "🐈", "<|endoftext|>", "{}"]).ids) == 6
+    odd = {f"class {number}": [each] for number, each in enumerate(["猫", "кошка", "قطة", "🐈", "<|endoftext|>", "{}"])}
+    assert len(engine.vocabulary(odd).ids) == 6
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -16,6 +16,7 @@ _PLAIN = """Abs Add And Clip Cos Div Equal Erf Exp Expand Floor Greater GreaterO
     MatMul Max Min Mul Neg Not Or Pow Reciprocal Relu Sigmoid Sin Slice Sqrt Squeeze Sub Tanh Tile Unsqueeze Where"""
 # Each operator's attributes, and the values that are read rightly. The parser ignores some others without a word.
 ATTRIBUTES = {name: {} for name in _PLAIN.split()} | {
+    "Einsum": {"equation": ["bhwc,hkc->bhwk", "bhwc,wkc->bhwk"]},  # SAM has these; no ellipsis or diagonal is read
     **{name: {"axis": ANY} for name in ("Concat", "Gather", "GatherElements", "Softmax")},
     **{name: {"axis": ANY} for name in ("QuantizeLinear", "DequantizeLinear")},
     **dict.fromkeys(("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), _REDUCE),
