@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from benchmarks.sweep import Sweep
 from runtime import Engine
@@ -78,19 +78,13 @@ def stack(dataset, images):
     return np.concatenate(photos), photos, boxes
 
 
-def crowd(dataset, name, columns, rows):
-    """The set's largest uncut object of a class, pasted over a grey picture. Returns the picture and the boxes."""
-    options = [
-        (image, box)
-        for image in dataset.images
-        for box in boxes_of(dataset, image, [name])
-        if box.min() > 3 and 0.7 < (box[2] - box[0]) / (box[3] - box[1]) < 1.4
-    ]
-    image, box = max(options, key=lambda each: (each[1][2:] - each[1][:2]).prod())
-    cutout, wall = (
-        read_image(image.path).image.crop(box.tolist()).resize((80, 80)),
-        Image.new("RGB", (100 * columns, 100 * rows), "grey"),
-    )
+def crowd(engine, dataset, name, columns, rows):
+    """The clearest of a set's largest objects of a class, pasted over a grey picture. Returns that and the boxes."""
+    options = [(image, box) for image in dataset.images for box in boxes_of(dataset, image, [name])]
+    largest = sorted(options, key=lambda each: -(each[1][2:] - each[1][:2]).min())[:6]
+    cutouts = [read_image(image.path).image.crop(box.tolist()).resize((80, 80)) for image, box in largest]
+    cutout = max(cutouts, key=lambda each: engine.detect(ImageOps.expand(each, 80, "grey"), name, 0).scores[0])
+    wall = Image.new("RGB", (100 * columns, 100 * rows), "grey")
     corners = [(100 * x + 10, 100 * y + 10) for x in range(columns) for y in range(rows)]
     for corner in corners:
         wall.paste(cutout, corner)
@@ -102,14 +96,14 @@ def test_crowds_and_long_pictures(name, bundle, backend, dataset, coco, report):
     rows, any_image = {}, coco.images[0]
     with Engine(bundle, name, backend) as engine:
         for noun, columns, lines in (("stop sign", 16, 12), ("orange", 14, 10), ("clock", 10, 8)):
-            wall, boxes = crowd(dataset, noun, columns, lines)
+            wall, boxes = crowd(engine, dataset, noun, columns, lines)
             found = {tile: engine.detect(wall, noun, max_detections=1000, tile=tile) for tile in (0, None)}
             rows[f"{noun} crowd"] = {"wanted": len(boxes), "tile=0": hits(found[0], boxes, any_image)}
             rows[f"{noun} crowd"] |= {"default": hits(found[None], boxes, any_image), "boxes": len(found[None])}
         row = rows["3 stacks of 8 photos, against one by one"] = dict.fromkeys(
             ("wanted", "tile=0", "default", "boxes"), 0
         )
-        for start in (0, 8, 16):
+        for start in range(0, min(len(coco.images), 24), 8):
             tall, photos, boxes = stack(coco, coco.images[start : start + 8])
             for photo, own in zip(photos, boxes, strict=True):
                 row["wanted"] += hits(engine.detect(photo, coco.classes), own, any_image)

@@ -11,8 +11,8 @@ from runtime.pipeline.frame import Frame
 from runtime.pipeline.nesting import find_parents, one_label_each, without_orphans
 from runtime.pipeline.presets import Preset
 from runtime.pipeline.stages.segment import refined_boxes
-from runtime.pipeline.tiling import search_close_ups, search_tiles, segment_tiles
-from runtime.pipeline.windows import close_ups, crowd_tiles, strip_tiles, tile_windows
+from runtime.pipeline.tiling import search_close_ups, search_tiles, segment_tiles, window_frame
+from runtime.pipeline.windows import close_ups, crowd_tiles, pattern_sample, strip_tiles, tile_windows
 from runtime.results.detections import Detections
 from runtime.results.masks import Masks
 
@@ -36,6 +36,8 @@ class Search:
         windows = tile_windows(size, self.tile) if self.tile else np.array([(0, 0, *size)])
         if self.tile is None and self.preset.tiles:
             windows = max(strip_tiles(size), crowd_tiles(size, found), key=len)
+            if len(windows) == 1 and (sample := pattern_sample(frame.picture, found)) is not None:
+                windows = crowd_tiles(size, self._view(window_frame(frame.showing(in_full()), sample)), sample=True)
         if len(windows) > 1:
             frame = frame.showing(in_full())
             found = search_tiles(frame, windows, self._trimmed(found), self._view)

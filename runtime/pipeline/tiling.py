@@ -38,7 +38,7 @@ def _search_window(
     frame: Frame, window: np.ndarray, search: Callable[[Frame], Candidates]
 ) -> tuple[Candidates, Candidates]:
     """The candidates that lie within a window, and those that its edge cuts, in the whole picture's pixels."""
-    found = search(_window_frame(frame, window))
+    found = search(window_frame(frame, window))
     found = found._replace(boxes=found.boxes + np.tile(window[:2], 2).astype(np.float32))
     near = np.abs(found.boxes - window) < _EDGE * (window[2:] - window[:2]).max()
     at_seam = (near & (window != (0, 0, *frame.picture.size))).any(1)
@@ -95,11 +95,11 @@ def segment_tiles(frame: Frame, windows: np.ndarray, boxes: np.ndarray) -> list[
     patches: dict[int, Patch] = {}
     for index in np.unique(chosen):
         rows, offset = np.flatnonzero(chosen == index), np.tile(windows[index, :2], 2).astype(np.float32)
-        found, _ = segment(_window_frame(frame, windows[index]) if index else frame, boxes[rows] - offset)
+        found, _ = segment(window_frame(frame, windows[index]) if index else frame, boxes[rows] - offset)
         patches |= {int(row): Patch(each.logits, each.window + offset) for row, each in zip(rows, found, strict=True)}
     return [patches[row] for row in range(len(boxes))]
 
 
-def _window_frame(frame: Frame, window: np.ndarray) -> Frame:
+def window_frame(frame: Frame, window: np.ndarray) -> Frame:
     frame.segmenting = False  # the lane is about to hold another picture's features
     return frame.showing(frame.picture.cropped(*window.tolist()))

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from runtime.errors import InputError
+from runtime.media.images import Picture
 from runtime.pipeline.candidates import Candidates
 
 MAX_TILES = 1000
@@ -13,9 +14,13 @@ _OVERLAP = 0.2
 _MOST_VIEWS = 16  # that a picture gets unless the caller names a tile size
 _LONG = 2.5  # a picture with this ratio of sides leaves most of a model's input unused
 _CROWD = 40  # objects of one class, from which the models run out of boxes or patches
+_SAMPLE_CROWD = 6  # the same, in the middle ninth of a picture that looks like a pattern
 _CROWD_SCORE = 0.15  # a crowd's scores sink, so it is counted below the threshold
+_SURE = 0.5
 _ACROSS = 7  # a crowd's tile is so many of its objects wide
 _LEAST_ZOOM = 1.5  # a view that is not this much closer finds little more
+_PATTERN_CONTRAST = 15  # grey levels
+_PATTERN_LAYOUT = 0.1  # the share of a picture's variance that lies between its sixteenths
 _CONTEXT = 1.2  # a close-up's size, in sizes of its object
 
 
@@ -37,13 +42,31 @@ def strip_tiles(size: tuple[int, int]) -> np.ndarray:
     return _bounded(size, 4 * min(size) / 3 + 2 if max(size) >= _LONG * min(size) else max(size))
 
 
-def crowd_tiles(size: tuple[int, int], found: Candidates) -> np.ndarray:
-    """`tile_windows` for a picture whose first search met a crowd. For any other, the whole picture alone."""
+def crowd_tiles(size: tuple[int, int], found: Candidates, sample: bool = False) -> np.ndarray:
+    """`tile_windows` for a picture in which a crowd was found. For any other, the whole picture alone.
+
+    `sample` says that only `pattern_sample` was searched.
+    """
     counts = np.bincount(found.rows[likely := found.scores >= _CROWD_SCORE], minlength=1)
-    if counts.max() < _CROWD:
+    if counts.max() < (_SAMPLE_CROWD if sample else _CROWD):
         return _bounded(size, max(size))
     boxes = found.boxes[likely & (found.rows == counts.argmax())]
     return _bounded(size, _ACROSS * float(np.median((boxes[:, 2:] - boxes[:, :2]).max(1))))
+
+
+def pattern_sample(picture: Picture, found: Candidates) -> np.ndarray | None:
+    """The middle window of a picture that is evenly busy all over and has no large object, or None for any other.
+
+    The models take a dense crowd for a texture, and may find nothing at all in it.
+    """
+    size, boxes = np.array(picture.size), found.boxes[found.scores >= _SURE]
+    shares = ((boxes[:, 2:] - boxes[:, :2]) / size).prod(1)  # a box of the whole picture may be the crowd itself
+    if size.max() < 3 * SMALLEST_TILE or ((shares > 1 / 16) & (shares < 3 / 4)).any():
+        return None
+    blocks = picture.resized((64, 64)).reshape(4, 16, 4, 16, 3).astype(np.float32)
+    variance, layout = blocks.var((0, 1, 2, 3)).mean(), blocks.mean((1, 3)).var((0, 1)).mean()
+    patterned = variance > _PATTERN_CONTRAST**2 and layout < _PATTERN_LAYOUT * variance
+    return np.concatenate([size // 3, size - size // 3]) if patterned else None
 
 
 def _bounded(size: tuple[int, int], tile: float) -> np.ndarray:
