@@ -9,6 +9,7 @@ from runtime.pipeline.stages import (
     Consolidate,
     Detector,
     DuceRegions,
+    Fitted,
     Grounding,
     Join,
     KnownAndBackground,
@@ -40,18 +41,20 @@ def make_presets(options: BuildOptions, parts: set[str]) -> dict[str, Preset]:
         *fallback,
         Consolidate(reads=("joined", *(each.writes for each in fallback))),
         Resolve(reads=("objects", "owl")),
+        Fitted(reads=("resolved",)),
     )
     mirrored: dict[AnyStage, Source] = {
         Owl(graph="owl_large", mirrored=True, writes="owl mirrored"): Source("owl", -6, _OWL.box_weight),
         Detector(mirrored=True, writes="detector mirrored"): Source("detector", -4, _DETECTOR.box_weight, "trained"),
     }
-    balanced = *_joined("balanced", "owl_medium", {}, []), _resolve("objects")
+    balanced = *_joined("balanced", "owl_medium", {}, []), _resolve("objects"), Fitted(reads=("resolved",))
     grounding = [Grounding(reads=("joined",))] * ("grounding" in parts)
     accurate: tuple[AnyStage, ...] = (
         *_joined("accurate", "owl_large", mirrored, grounding),
         Relabel(reads=("objects",), crops=10),
         _resolve("relabelled"),
-        Refine(reads=("resolved",)),
+        Fitted(reads=("resolved",)),
+        Refine(reads=("fitted",)),
     )
     duce = DuceRegions(templates=_DUCE_TEMPLATES), CentreClusters(reads=("regions",)), Suppress(reads=("clusters",))
     open_detector = Grounding(captions=None) if grounding else Owl(graph="owl_large", count=300, floor=30)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, partial
+from itertools import groupby
 from numbers import Integral, Real
 from operator import length_hint
 from typing import Any, NoReturn
@@ -20,7 +21,7 @@ from runtime.bundle.leases import lease
 from runtime.errors import InputError
 from runtime.media.images import ImageLike, Picture, read_image
 from runtime.media.streaming import overlapped, owned_frames
-from runtime.pipeline.encoding import built_in_vocabulary, encode_classes, prepare
+from runtime.pipeline.encoding import built_in_vocabulary, encode_classes, needs_open_detector, prepare
 from runtime.pipeline.frame import Frame
 from runtime.pipeline.models import Models
 from runtime.pipeline.nesting import parent_rows
@@ -82,7 +83,8 @@ class Engine:
         """Encode classes once, to pass to `detect` in place of the prompts.
 
         `prompts` is one name, a list of names, or a dict from each name to the phrases and Examples that
-        describe it. None gives the built-in vocabulary of common objects.
+        describe it. A list may also hold vocabularies, which joins them. None gives the built-in vocabulary of
+        common objects.
         """
         if prompts is None:
             vocabulary = self._built_in
@@ -90,6 +92,30 @@ class Engine:
             vocabulary = prompts if isinstance(prompts, Vocabulary) else self._encoded(prompts)
         self._searched(vocabulary)
         return vocabulary
+
+    def fit(
+        self,
+        folder: str | os.PathLike[str],
+        labels: str | os.PathLike[str] | None = None,
+        *,
+        seed: int = 0,
+        quiet: bool = False,
+    ) -> Vocabulary:
+        """Learn the classes of a COCO, YOLO or Pascal VOC set from its photos, to pass to `detect`.
+
+        `labels` is the set's label file or folder, if it has several. Unless `quiet`, the progress and a table of what
+        each class is expected to gain go to standard error.
+        """
+        from runtime.datasets.reading import read_dataset  # their libraries are slow to import
+        from runtime.fitting.fit import fit
+
+        if not self.preset.head_graph:
+            raise InputError(f"The preset {self.preset.name!r} cannot be fitted. {needs_open_detector(self._models)}")
+        dataset = read_dataset(folder, labels, split="train")
+        with self._backend.lane() as lane:
+            plain = encode_classes(self._models, self.preset, lane, parse_prompts(dataset.classes), merge=False)
+        detect = partial(self.detect, prompts=self.vocabulary(plain), threshold=0.0, max_detections=300, tile=0)
+        return fit(self._models, self.preset, self._backend.lane, detect, dataset, plain, seed, quiet)
 
     def detect(
         self,
@@ -178,6 +204,8 @@ class Engine:
         """A short name for the models, preset and classes, which changes whenever the answers might."""
         files = [part.checksums for part in self.bundle.parts.values()]
         examples = [each.round(3).tolist() for each in vocabulary.example_embeddings.values()]
+        if heads := vocabulary.heads:
+            examples += [each.round(3).tolist() for each in (heads.rows, heads.weights, heads.shares, heads.shifts)]
         return digest(
             files, self.preset, self.bundle.manifest.score_weights, vocabulary.names, vocabulary.phrases, examples
         )
@@ -205,17 +233,23 @@ class Engine:
             self._identity, lambda: prepare(self._models, self.preset, self._backend.lane, vocabulary)
         )
 
-    def _encoded(self, prompts: Prompts) -> Vocabulary:
+    def _encoded(self, prompts: Any) -> Vocabulary:
         """The prompts as a vocabulary, which is remembered unless it has examples."""
-        plain = isinstance(prompts, list | tuple) and all(isinstance(each, str) for each in prompts)
+        plain = isinstance(prompts, list | tuple) and all(isinstance(each, str | Vocabulary) for each in prompts)
         classes = None if plain else parse_prompts(prompts)  # a plain list is found without cleaning it again
         key = tuple(classes or prompts)
         remembered = plain or not any(each.examples for each in classes or ())
         with self._lock:
             vocabulary = self._recent.get(key) if remembered else None
         if vocabulary is None:
-            with self._backend.lane() as lane:
-                vocabulary = encode_classes(self._models, self.preset, lane, classes or parse_prompts(prompts))
+            if plain and any(isinstance(each, Vocabulary) for each in prompts):
+                runs = groupby(prompts, lambda each: isinstance(each, str))
+                vocabulary = Vocabulary.joined(
+                    [n for text, run in runs for n in ([self._encoded([*run])] if text else run)]
+                )
+            else:
+                with self._backend.lane() as lane:
+                    vocabulary = encode_classes(self._models, self.preset, lane, classes or parse_prompts(prompts))
             if remembered:
                 with self._lock:
                     self._recent[key] = vocabulary

@@ -13,6 +13,7 @@ from runtime.cli.compile import compile_engines
 from runtime.cli.detect import detect
 from runtime.cli.doctor import doctor
 from runtime.cli.evaluate import evaluate
+from runtime.cli.fit import fit
 from runtime.cli.serve import serve
 from runtime.errors import OvdetError
 
@@ -26,6 +27,7 @@ app = typer.Typer(
 app.command()(build)
 app.command("compile")(compile_engines)
 app.command()(detect)
+app.command()(fit)
 app.command("eval")(evaluate)
 app.command()(serve)
 app.command()(doctor)

@@ -8,6 +8,7 @@ import numpy as np
 from runtime.backends.contract import Lane
 from runtime.bundle.shapes import MOST_STRETCH, PADDING_COLOUR
 from runtime.media.picture import Layout, Picture, Pixels
+from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.models import Models
 from runtime.vocabulary.vocabulary import Vocabulary
 
@@ -28,6 +29,7 @@ class Frame:
     models: Models
     lane: Lane
     segmenting: bool = False  # whether the lane holds SAM's features of this picture
+    by_heads: Candidates = field(default_factory=Candidates.none, init=False)  # from `Owl`, for `Fitted`
     _canvases: dict[tuple[int, int, float], Canvas] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:

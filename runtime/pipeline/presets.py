@@ -9,7 +9,7 @@ from runtime.bundle import Bundle
 from runtime.errors import BundleError, InputError
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.frame import Frame
-from runtime.pipeline.stages import AnyStage
+from runtime.pipeline.stages import AnyStage, Fitted, Owl
 
 THRESHOLD = 0.3  # score weights are fitted so that this is a good default
 
@@ -49,6 +49,12 @@ class Preset(Struct, frozen=True):
     @property
     def score_weights(self) -> list[str]:
         return _each_once(stage.score_weights for stage in self.stages)
+
+    @property
+    def head_graph(self) -> str | None:
+        """The open detector's graph on which the preset runs fitted heads, if it runs them."""
+        graphs = [each.graph for each in self.stages if isinstance(each, Owl) and not each.mirrored]
+        return graphs[0] if graphs and any(isinstance(each, Fitted) for each in self.stages) else None
 
     def search(self, frame: Frame) -> Candidates:
         written: dict[str, Candidates] = {}

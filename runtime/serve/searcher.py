@@ -30,7 +30,7 @@ class Searcher:
             backend=engine.backend,
             threshold=engine.preset.threshold,
             masks="sam" in engine.bundle.parts,
-            examples="rpn" in engine.preset.parts,
+            examples=bool(engine.preset.head_graph) or "rpn" in engine.preset.parts,
             vocabularies={name: str(file.absolute()) if local else file.name for name, file in vocabularies.items()},
             bundle=str(engine.bundle.folder.absolute()) if local else None,
         )

@@ -12,6 +12,7 @@ from runtime.bundle.probe import Arrays
 from runtime.bundle.settings import OwlSettings
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.frame import Frame, unmirrored
+from runtime.pipeline.heads import HeadColumns
 from runtime.pipeline.models import Models
 from runtime.pipeline.patches import cut_patches
 from runtime.pipeline.stage import Stage
@@ -48,7 +49,10 @@ def reach(models: Models, vocabulary: Vocabulary) -> Reach:
 
 
 class Owl(Stage, frozen=True, kw_only=True):
-    """The best `count` pairs of a patch's box and a class, with the network's own scores, in one round trip."""
+    """The best `count` pairs of a patch's box and a class, with the network's own scores, in one round trip.
+
+    The vocabulary's fitted heads run in the same trip, and what they find is left in the frame for `Fitted`.
+    """
 
     graph: str  # which sets the number of patches
     mirrored: bool = False
@@ -72,12 +76,14 @@ class Owl(Stage, frozen=True, kw_only=True):
 
     def __call__(self, frame: Frame, *_: Candidates) -> Candidates:
         bundle, rows = frame.models.bundle, np.flatnonzero(reach(frame.models, frame.vocabulary).searched)
-        if len(rows) == 0:
+        heads = frame.vocabulary.derived(HeadColumns, lambda: (own := frame.vocabulary.heads) and HeadColumns.of(own))
+        if len(rows) == 0 and (heads is None or self.mirrored):
             return Candidates.none()
         settings = bundle.settings("owl", OwlSettings)
 
         def words() -> Arrays:
-            return chunked("owl_words", frame.vocabulary.text_embeddings[settings.text.model][rows])
+            columns = [frame.vocabulary.text_embeddings[settings.text.model][rows]] if len(rows) else []
+            return chunked("owl_words", np.concatenate(columns + ([heads.weights[:, :-2]] if heads else [])))
 
         chunks = frame.vocabulary.derived(frame.models.key("words", "owl"), words)
         frame.lane.hold(chunks)
@@ -85,10 +91,15 @@ class Owl(Stage, frozen=True, kw_only=True):
             frame.picture, settings, bundle.graph(self.graph).inputs["places"].shape[0], self.mirrored
         )
         boxes, *matches = frame.lane.run(_plan(self.graph, len(chunks)), patches.pixels, patches.places)
-        logits = np.concatenate(matches, 1)[: patches.used, : len(rows)]
+        logits = np.concatenate(matches, 1)[: patches.used]
         boxes = frame.placed(boxes, patches.extent)
+        if heads and not self.mirrored:
+            own = logits[:, len(rows) : len(rows) + len(heads.weights)]
+            frame.by_heads = heads.candidates(own, boxes[: patches.used], frame.picture.size)
+        if len(rows) == 0:
+            return Candidates.none()
         boxes = unmirrored(boxes, frame.picture.size[0]) if self.mirrored else boxes
-        found = Candidates.best_pairs(boxes, logits, rows, self.count, self.floor)
+        found = Candidates.best_pairs(boxes, logits[:, : len(rows)], rows, self.count, self.floor)
         return found._replace(scores=sigmoid(found.scores))
 
 

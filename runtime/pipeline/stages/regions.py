@@ -63,7 +63,11 @@ class Regions(ScoredStage, frozen=True, kw_only=True):
         if not self.besides:
             return np.ones(len(vocabulary.ids), bool)
         elsewhere = np.any([models.trained(vocabulary, part).mask for part in self.besides], 0)
-        return ~reach(models, vocabulary).trusted | (models.trained(vocabulary, self.source).mask & ~elsewhere)
+        described = vocabulary.derived(
+            "described", lambda: vocabulary.has_examples | list(map(bool, vocabulary.phrases))
+        )
+        untrusted = described & ~reach(models, vocabulary).trusted
+        return untrusted | (models.trained(vocabulary, self.source).mask & ~elsewhere)
 
     def evidence(self, frame: Frame, *_: Candidates) -> Evidence:
         wanted = self._wanted(frame.models, frame.vocabulary)

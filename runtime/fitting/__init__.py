@@ -1,0 +1,1 @@
+"""Teaches the open detector classes from labelled photos, without changing the network."""
