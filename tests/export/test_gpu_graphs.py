@@ -6,6 +6,8 @@ import torch
 from huggingface_hub.utils import httpx
 from onnx import TensorProto
 
+from benchmarks.random_models import save_owl_vit
+from export.build import build
 from export.checkpoints import fetch
 from runtime import InputError
 from runtime.bundle import Bundle
@@ -58,3 +60,16 @@ def test_a_proxy_that_refuses_is_a_message(monkeypatch):
     monkeypatch.setattr("export.checkpoints.snapshot_download", refuse)
     with pytest.raises(InputError, match=r"(?s)403 Forbidden.*proxy"):
         fetch("some/checkpoint")
+
+
+def test_tensorrt_rtx_builds_owls_batches_in_fp16(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    save_owl_vit(tmp_path / "owl", [], text_config=tower, vision_config=tower | {"image_size": 256}, projection_dim=32)
+    options = {"preset": "fast", "masks": False, "open_detector": str(tmp_path / "owl")}
+    built = build(tmp_path / "out", target="tensorrt-rtx", batch=3, **options)
+    twin = built.graph("owl_small_batch")
+    assert (twin.frames, twin.precision) == (3, "fp16") and built.graph_file("owl_small_batch", ".engine").exists()
+    assert not faults(file := built.graph_file("owl_small_batch"))
+    nodes = onnx.load(file, load_external_data=False).graph.node
+    assert sum(node.op_type == "Softmax" for node in nodes) == 1  # for all the frames together

@@ -17,6 +17,7 @@ from runtime.pipeline.stages.grounding import Grounding
 from runtime.vocabulary.captions import captions
 from tests.support.bundles import with_part
 from tests.support.checks import assert_rows_match, graphs_run
+from tests.support.tensorrt_rules import faults
 
 NAMES = ["red mug", "spoon", "table", "small round saucer", "cat", "space helmet", "flag", "bus", "tall tree", "cup"]
 LIMIT = 16
@@ -90,3 +91,4 @@ def test_accurate_uses_it_and_tensorrt_builds_it(built, coffee):
         assert "grounding_landscape" in graphs_run(lambda: engine.detect(coffee, NAMES))
     opened = Bundle.open(built)
     assert [opened.graph_file(name, ".engine").exists() for name in opened.part("grounding").graphs] == [True] * 5
+    assert not any(faults(opened.graph_file(name)) for name in opened.part("grounding").graphs)

@@ -17,6 +17,7 @@ from runtime.pipeline.presets import Preset
 from runtime.pipeline.stages.papers import KnownAndBackground
 from tests.support.bundles import with_part
 from tests.support.checks import assert_rows_match
+from tests.support.tensorrt_rules import faults
 
 CLASSES = ["nut", "bolt", "washer"]
 SIZE = (256, 192)
@@ -69,6 +70,7 @@ def test_the_engine_matches_torchvision_and_tensorrt_builds_it(bundle, tmp_path,
     options = {"detector": f"{name}={tmp_path / 'mine.pth'}", "detector_classes": tmp_path / "classes.txt"}
     built = with_part(bundle, tmp_path, "detector", target="tensorrt-rtx", precision="fp32", size=256, **options)
     assert Bundle.open(built).graph_file("detector_portrait", ".engine").stat().st_size > 0
+    assert not faults(Bundle.open(built).graph_file("detector_portrait"))
     known_only = Preset("known only", (KnownAndBackground(label=False),), 512, threshold=0)
     with Engine(built, known_only, "cpu") as engine:
         for photo in (coffee, astronaut):

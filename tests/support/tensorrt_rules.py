@@ -19,7 +19,7 @@ ATTRIBUTES = {name: {} for name in _PLAIN.split()} | {
     "Einsum": {"equation": ["bhwc,hkc->bhwk", "bhwc,wkc->bhwk"]},  # SAM has these; no ellipsis or diagonal is read
     **{name: {"axis": ANY} for name in ("Concat", "Gather", "GatherElements", "Softmax")},
     **{name: {"axis": ANY} for name in ("QuantizeLinear", "DequantizeLinear")},
-    **dict.fromkeys(("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum"), _REDUCE),
+    **dict.fromkeys(("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"), _REDUCE),
     **{name: _WINDOW | {"dilations": ANY, "group": ANY, "output_padding": ANY} for name in ("Conv", "ConvTranspose")},
     "AveragePool": _POOL | {"count_include_pad": ANY},
     "Cast": {"to": _TYPES},
