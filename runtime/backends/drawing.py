@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from runtime.gpu import NON_BLOCKING, Gpu
-from runtime.media.device_arrays import DeviceArray
+from runtime.gpu import Gpu
+from runtime.media.device_arrays import DeviceArray, pooled, side_stream
 from runtime.media.picture import Drawing, GpuPicture, Layout, Picture, Pixels
 from runtime.optional import require
 
@@ -47,16 +47,11 @@ class Kernel:
         self._function = gpu.call("cuModuleGetFunction", self._module, b"draw")
         noise = np.random.default_rng(0).integers(0, 256, (23, 37, 3), np.uint8)
         layout = Layout((16, 24), (8, 8 * 8 * 3), (1, 2, 3), patch=8, mirrored=True)
-        expected = np.asarray(Picture(noise, (37, 23)).laid_out(layout))
-        stream, target = int(gpu.call("cuStreamCreate", NON_BLOCKING)), int(gpu.call("cuMemAlloc", expected.size))
-        try:
-            with closing(Feeder(gpu, stream)) as feeder:
-                feeder.feed(self, [GpuPicture(noise, (37, 23)).laid_out(layout)], [target])
-                gpu.call("cuStreamSynchronize", stream)
-            found = DeviceArray(target, (expected.size,), (1,), gpu.number, None).download()
-        finally:
-            gpu.call("cuMemFree", target)
-            gpu.call("cuStreamDestroy", stream)
+        picture, stream = Picture(noise, (37, 23)), side_stream(gpu.number)[1]
+        expected, target = np.asarray(picture.laid_out(layout)), pooled(gpu.number, math.prod(layout.shape))
+        with closing(Feeder(gpu, stream)) as feeder:
+            feeder.feed(self, [GpuPicture(picture, self.render).laid_out(layout)], [target.address])
+            found = target.download()
         if np.abs(found - expected.ravel().astype(int)).max() > 2:
             raise RuntimeError("the kernel's pixels differ from Pillow's")
 
@@ -77,6 +72,14 @@ class Kernel:
         arguments = ctypes.c_void_p(ctypes.addressof(job))
         threads = -(-count // _BLOCK), 1, 1, _BLOCK, 1, 1
         self.gpu.call("cuLaunchKernel", self._function, *threads, 0, stream, ctypes.addressof(arguments), 0)
+
+    def render(self, drawing: Drawing) -> np.ndarray:
+        """A drawing of a picture that is on the GPU, for the host to read."""
+        source, target = drawing.picture.pixels, pooled(self.gpu.number, math.prod(drawing.shape))
+        assert isinstance(source, DeviceArray)
+        with self.gpu.current():
+            self.launch(drawing, source, target.address, side_stream(self.gpu.number)[1])
+        return target.download().reshape(drawing.shape)
 
     def close(self) -> None:
         self.gpu.call("cuModuleUnload", self._module)

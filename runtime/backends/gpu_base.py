@@ -114,7 +114,7 @@ class GpuBackend(Backend):
                 )
         elif math.prod(picture.held) > _LARGEST_UPLOAD:
             return picture
-        return GpuPicture(pixels, picture.size) if self.kernel else picture
+        return GpuPicture(picture, self.kernel.render) if self.kernel else picture
 
     def expect(self, calls: int) -> None:
         if self.batcher:

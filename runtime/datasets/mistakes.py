@@ -36,7 +36,7 @@ class Mistake:
         low = ((corners.min(0) + corners.max(0) - size) / 2).clip(0, picture.size - size)
         scale = SIDE / size.max()
         width, height = np.maximum(size * scale, 1).round().astype(int).tolist()
-        image = Image.fromarray(np.asarray(picture.resized((width, height), np.concatenate([low, low + size]))))
+        image = Image.fromarray(picture.resized((width, height), np.concatenate([low, low + size])))
         for box, colour in boxes:
             edges = ((box - low) * scale).clip(0, (width - 1, height - 1)).ravel().tolist()
             ImageDraw.Draw(image).rectangle(edges, outline=colour, width=3)

@@ -59,18 +59,16 @@ class DeviceArray:
         return replace(self, address=address, shape=(bottom - top, right - left, *self.shape[2:]))
 
     def copy(self) -> "DeviceArray":
-        """A finished copy on the same GPU. Its memory comes from a pool, since freeing any other stalls the GPU."""
-        (gpu, stream), (start, size) = _side(self.device), self._span
+        """A finished copy on the same GPU."""
+        (gpu, stream), (start, size) = side_stream(self.device), self._span
+        room = pooled(self.device, size)
         with gpu.current():
-            address = int(gpu.call("cuMemAllocAsync", size, stream))
-            owner = _Owner()
-            weakref.finalize(owner, _free, gpu, stream, address).atexit = False
-            gpu.call("cuMemcpyDtoDAsync", address, start, size, stream)
+            gpu.call("cuMemcpyDtoDAsync", room.address, start, size, stream)
             gpu.call("cuStreamSynchronize", stream)
-        return replace(self, address=address + self.address - start, owner=owner)
+        return replace(self, address=room.address + self.address - start, owner=room.owner)
 
     def download(self) -> np.ndarray:
-        (gpu, stream), (start, size) = _side(self.device), self._span
+        (gpu, stream), (start, size) = side_stream(self.device), self._span
         host = np.empty(size, np.uint8)
         with gpu.current():
             gpu.call("cuMemcpyDtoHAsync", host.ctypes.data, start, size, stream)
@@ -82,12 +80,21 @@ class _Owner:
     """Stands for memory that is freed when nothing refers to this any more."""
 
 
+def pooled(device: int, size: int) -> DeviceArray:
+    """Bytes for work on the side stream. They come from a pool, since freeing any other memory stalls the GPU."""
+    gpu, stream = side_stream(device)
+    with gpu.current():
+        address = int(gpu.call("cuMemAllocAsync", size, stream))
+    weakref.finalize(owner := _Owner(), _free, gpu, stream, address).atexit = False
+    return DeviceArray(address, (size,), (1,), device, owner)
+
+
 def _free(gpu: Gpu, stream: int, address: int) -> None:
     with gpu.current():
         gpu.call("cuMemFreeAsync", address, stream)
 
 
-def _side(device: int) -> tuple[Gpu, int]:
+def side_stream(device: int) -> tuple[Gpu, int]:
     """A GPU, and a stream on it for work that belongs to no lane."""
     return _made_once(Driver().api, device)
 
@@ -124,7 +131,7 @@ def device_array(array: Any) -> DeviceArray:
         return array
     if _speaks_dlpack(array):  # first, since PyTorch's array interface names no stream
         device = int(array.__dlpack_device__()[1])
-        gpu, stream = _side(device)
+        gpu, stream = side_stream(device)
         with gpu.current():  # PyTorch exports only from the current device
             owner = array.__dlpack__(stream=stream)  # the producer makes our stream wait for its own
         held = _capsule_pointer(owner, b"dltensor").contents
@@ -139,7 +146,7 @@ def device_array(array: Any) -> DeviceArray:
     if dtype != "uint8":
         raise ImageError(f"An image on a GPU must be uint8, not {dtype}. Scale it to 0-255 and convert it.")
     if stream is not None:
-        with (gpu := _side(device)[0]).current():
+        with (gpu := side_stream(device)[0]).current():
             gpu.call("cuStreamSynchronize", stream)
     strides = strides or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return DeviceArray(address, tuple(shape), tuple(strides), device, owner)

@@ -1,5 +1,6 @@
 """RGB pixels, and how they are fitted to a graph's input."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -67,15 +68,16 @@ class Picture:
         shown = own.cropped(*box) if isinstance(own, DeviceArray) else self.image.crop(box)
         return Picture(shown, (right - left, bottom - top))
 
-    def resized(self, size: tuple[int, int], box: np.ndarray | None = None) -> Pixels:
+    def resized(self, size: tuple[int, int], box: np.ndarray | None = None) -> np.ndarray:
         """The picture, or the `box` of it (in its own pixels), stretched to `size`: uint8 (height, width, 3)."""
         if box is None and isinstance(self.pixels, np.ndarray) and self.held == size:
             return self.pixels
         return np.asarray(self.image.resize(size, Image.Resampling.BILINEAR, self._window(box), reducing_gap=1.5))
 
-    def laid_out(self, layout: Layout) -> Pixels:
+    def laid_out(self, layout: Layout, box: np.ndarray | None = None) -> Pixels:
+        """The picture, or the `box` of it, as a graph's input."""
         (width, height), patch = layout.size, layout.patch
-        shown = np.asarray(self.resized(layout.size))
+        shown = self.resized(layout.size, box)
         if patch:
             shown = np.ascontiguousarray(shown[:, ::-1]) if layout.mirrored else shown
             by_patch = shown.reshape(height // patch, patch, width // patch, patch * 3).swapaxes(1, 2)
@@ -98,13 +100,19 @@ class Picture:
 
 
 class GpuPicture(Picture):
-    """A picture whose resizing is left to the lane's GPU."""
+    """A picture that the lane's GPU lays out. `render` draws there and downloads the result."""
 
-    def resized(self, size: tuple[int, int], box: np.ndarray | None = None) -> Pixels:
-        return Drawing(self, Layout(size, (size[1], size[0], 3)), self._window(box))
+    def __init__(self, picture: Picture, render: Callable[[Drawing], np.ndarray]) -> None:
+        super().__init__(picture.pixels, picture.size)
+        self._render = render
 
-    def laid_out(self, layout: Layout) -> Pixels:
-        return Drawing(self, layout, self._window(None))
+    def resized(self, size: tuple[int, int], box: np.ndarray | None = None) -> np.ndarray:
+        if not isinstance(self.pixels, DeviceArray):
+            return super().resized(size, box)
+        return self._render(self.laid_out(Layout(size, (size[1], size[0], 3)), box))
+
+    def laid_out(self, layout: Layout, box: np.ndarray | None = None) -> Drawing:
+        return Drawing(self, layout, self._window(box))
 
 
 def mirror(canvas: Pixels) -> Pixels:

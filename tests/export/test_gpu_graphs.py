@@ -70,6 +70,7 @@ def test_tensorrt_rtx_builds_owls_batches_in_fp16(tmp_path):
     built = build(tmp_path / "out", target="tensorrt-rtx", batch=3, **options)
     twin = built.graph("owl_small_batch")
     assert (twin.frames, twin.precision) == (3, "fp16") and built.graph_file("owl_small_batch", ".engine").exists()
-    assert not faults(file := built.graph_file("owl_small_batch"))
+    file = built.graph_file("owl_small_batch")
+    assert not faults(file)
     nodes = onnx.load(file, load_external_data=False).graph.node
     assert sum(node.op_type == "Softmax" for node in nodes) == 1  # for all the frames together

@@ -30,9 +30,7 @@ def error(gpu):
 
         def compare(image, twin, fit, bgr=False):
             picture, expected = read_image(image, bgr=bgr), fit(read_image(twin, bgr=bgr))
-            feeder.feed(
-                kernel, [fit(GpuPicture(picture.pixels, picture.size))], [target := gpu.allocate(expected.size)]
-            )
+            feeder.feed(kernel, [fit(GpuPicture(picture, kernel.render))], [target := gpu.allocate(expected.size)])
             device.call("cuStreamSynchronize", stream)
             return np.abs(gpu.array(target, expected.shape, np.uint8) - expected.astype(int))
 
@@ -62,12 +60,17 @@ def test_canvases_and_patches_are_pillows(error, coffee, layout):
 
 @pytest.mark.parametrize("box", [(100.3, 20.8, 411.5, 300), (-20, -20, 90, 900), (599.9, 10, 599.95, 10.1)])
 def test_crops_are_pillows(error, coffee, box):
-    assert error(coffee, coffee, lambda picture: mirror(picture.resized((224, 224), np.array(box)))).max() <= 1
+    assert (
+        error(
+            coffee, coffee, lambda picture: mirror(picture.laid_out(Layout((224, 224), (224, 224, 3)), np.array(box)))
+        ).max()
+        <= 1
+    )
 
 
 def test_a_large_frame_is_close_to_pillows_two_steps(error, coffee):
     frame = np.array(Image.fromarray(coffee).resize((1920, 1080), Image.Resampling.NEAREST))
-    assert error(frame, frame, lambda picture: picture.resized((576, 320))).mean() < 0.6
+    assert error(frame, frame, lambda picture: picture.laid_out(Layout((576, 320), (320, 576, 3)))).mean() < 0.6
 
 
 @pytest.mark.parametrize("bgr", [False, True])
@@ -84,6 +87,15 @@ def test_a_large_frame_is_close_to_pillows_two_steps(error, coffee):
 )
 def test_every_memory_layout(gpu, error, coffee, stored, view, bgr):
     on_gpu, on_host = WithInterface(gpu, stored(coffee), view), view(stored(coffee))
-    found = error(on_gpu, on_host, lambda picture: picture.resized((320, 240)), bgr=bgr)
+    found = error(on_gpu, on_host, lambda picture: picture.laid_out(Layout((320, 240), (240, 320, 3))), bgr=bgr)
     assert found.max() <= 2 and found.mean() < 0.2
     np.testing.assert_array_equal(read_image(on_gpu, bgr=bgr).image, read_image(on_host, bgr=bgr).image)
+
+
+def test_a_stage_may_read_a_thumbnail_of_a_frame_on_the_gpu(gpu, coffee):
+    with (device := Gpu()).current():
+        picture = GpuPicture(read_image(WithInterface(gpu, coffee)), Kernel(device).render)
+    box = np.array([100, 50, 250, 150])
+    expected = read_image(coffee).resized((64, 48), box)
+    np.testing.assert_allclose(picture.resized((64, 48), box), expected.astype(int), atol=1)
+    assert not gpu.calls["download a frame"]

@@ -193,7 +193,7 @@ class CudaBindings:
         return (0,)
 
     def cuMemcpyDtoHAsync(self, target, source, size, handle):
-        stream = self._stream(handle, "download a frame")
+        stream = self._stream(handle, "download a frame" if size > 64 * 64 * 3 else "download a thumbnail")
         stream.enqueue(lambda: np.copyto(_on_host(target, size), self._bytes(source, size)))
         return (0,)
 

@@ -5,6 +5,7 @@ import numpy as np
 from box_kernels import leaders, logit
 from runtime.backends.contract import Plan, Step
 from runtime.bundle.settings import CropSettings
+from runtime.media.picture import Layout
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.frame import Frame
 from runtime.pipeline.stage import Evidence, Formula, ScoredStage
@@ -21,7 +22,8 @@ def crop_logits(frame: Frame, boxes: np.ndarray, rows: np.ndarray) -> np.ndarray
         models.bundle.graph("crop_image").inputs["pixels"].shape[0],
         models.bundle.settings("crops", CropSettings),
     )
-    crops = np.concatenate([frame.lane.run(_ENCODE, frame.picture.resized((size, size), box))[0] for box in boxes])
+    layout = Layout((size, size), (size, size, 3))
+    crops = np.concatenate([frame.lane.run(_ENCODE, frame.picture.laid_out(layout, box))[0] for box in boxes])
     phrases = models.readable(frame.vocabulary, "crops")
     words = models.text("crops").classes(frame.lane, [phrases[row] for row in rows])
     return settings.scale * np.einsum("nd,cd->nc", crops, words) + settings.bias
