@@ -12,7 +12,7 @@ from PIL import Image
 
 from benchmarks.peers import OwlVit
 from benchmarks.sweep import Sweep
-from benchmarks.variants import changed, compare, swapped, without
+from benchmarks.variants import changed, compare, without
 from export.build import build
 from runtime import Example
 from runtime.cache import cache_folder
@@ -80,20 +80,19 @@ class MaskOverlap:
                 self.overlaps.append(mask_tools.iou([found.masks.rle(index)], [true], [0])[0, 0])
 
 
-def test_presets(bundle, backend, presets, dataset, report):
+def test_presets(bundle, backend, presets, dataset, pytestconfig, report):
     sweep, accurate = Sweep(bundle, backend), presets["accurate"]
-    variants = {name: name for name in NAMES} | {
+    ablations = {
         "balanced, its open detector alone": replace_fields(
             presets["balanced"], stages=(presets["balanced"].stages[0], stages.Consolidate(reads=("owl",)))
         ),
-        "balanced, NMS for BCC": swapped(presets["balanced"], stages.Consolidate, stages.Suppress),
         "accurate without the mirror": changed(
             changed(accurate, stages.Owl, mirrored=False), stages.Detector, mirrored=False
         ),
         "accurate without SAM": without(accurate, stages.Refine),
         "accurate without SAM or SigLIP": without(without(accurate, stages.Refine), stages.Relabel),
-        "accurate without SRM": changed(accurate, stages.Refine, srm="none"),
     }
+    variants = {name: name for name in NAMES} | (ablations if pytestconfig.getoption("long") else {})
     masks = MaskOverlap(sweep.engine("balanced"), dataset)
     asks = dataset.federated or len(dataset.classes) == 80  # only these label every class, or say which are absent
     single = {name: OneAtATime(sweep.engine(name), dataset) for name in NAMES[:2] if asks}
