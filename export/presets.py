@@ -21,6 +21,7 @@ from runtime.pipeline.stages import (
     Suppress,
 )
 from runtime.pipeline.stages.join import Source
+from runtime.pipeline.stages.resolve import Judges
 
 _DUCE_TEMPLATES = ("this is a photo of a {}",)
 _OWL = Source("owl", floor=-6, box_weight=0.4, alone=True)
@@ -71,8 +72,8 @@ def make_presets(options: BuildOptions, parts: set[str]) -> dict[str, Preset]:
 
 
 def _resolve(objects: str) -> Resolve:
-    """CLIP's logits for colours lie further apart than OWL's. These settings suit the colours that captions name."""
-    return Resolve(reads=(objects, "owl", "clip"), weights=(1, 0.3), slack=0.33)
+    """These settings suit the colours that captions name in the training photos. Only CLIP has an eye for states."""
+    return Resolve(reads=(objects, "owl", "clip"), colours=Judges((1, 0.3), 0.45, 0.25), states=Judges((0, 1), 0.1))
 
 
 def _joined(name: str, graph: str, more: dict[AnyStage, Source], unjoined: list[Grounding]) -> tuple[AnyStage, ...]:

@@ -11,6 +11,7 @@ from runtime.pipeline.stages.segment import segment
 from runtime.results.masks import Patch
 
 _EDGE = 0.01  # a box this close to a seam, in tile sizes, counts as cut
+_NESTED = 0.8  # the share of its score that a box keeps inside a better one, which another view may have seen whole
 _INSIDE = 0.7  # a piece belongs to an object that was seen whole if this share of it lies in that box ...
 _WHOLE_SCORE = 0.5  # ... and the object has at least this share of the piece's score
 _ALIGNED = 0.6  # two pieces continue each other if they share this much of their joint width or height ...
@@ -47,7 +48,7 @@ def _search_window(
 
 def _merged(*parts: Candidates) -> Candidates:
     found = Candidates.concatenate(*parts)
-    found = found.merged(bcc(found.boxes, found.scores, found.rows))
+    found = found.merged(bcc(found.boxes, found.scores, found.rows, nested=_NESTED))
     return found.take(~gatherers(found.boxes, found.scores, found.rows))
 
 

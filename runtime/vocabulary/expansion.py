@@ -6,7 +6,7 @@ gives way to the whole object.
 
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ _LIMBS = {
     *("beak", "horn", "hoof", "whisker", "tongue", "trunk", "tusk", "mane", "wheel", "tire", "door", "window", "roof"),
     *("mirror", "headlight", "windshield", "bumper", "seat", "handle", "lid", "spout", "engine", "keyboard", "button"),
 }
+_AFTER_THE_FRUIT = (*PREPOSITIONS, "juice", "slice", "peel", "tree")
 _KIND_PENALTY = 0.4  # logits times the log of the number of untrained kinds, each of which may fire by mistake
 
 
@@ -42,7 +43,8 @@ class Contest(NamedTuple):
 
     row: int
     rivals: list[int]
-    colours: list[str]  # the colour that the row and each rival start with, or none if they do not all
+    of_colour: bool
+    colours: list[str]  # the colour of the object itself in each of those rows; none for "man in a red shirt"
 
 
 class Expansion(NamedTuple):
@@ -76,8 +78,11 @@ def expand(vocabulary: Vocabulary, lexicon: Lexicon, trained: Collection[str]) -
         links += [(row_of(kind), row, penalty * (kind not in trained)) for kind in kinds]
         if own[0] in lexicon.first_name:  # a name such as "orange" or "solid color"
             continue
-        if len(own) == 1 and (rivals := list(_rivals(own[0]))):
-            contests.append(Contest(row, list(map(row_of, rivals)), _colours([own[0], *rivals])))
+        if len(own) == 1 and (places := _attribute_places(words := own[0].split(" "))):
+            for place in places:
+                others, colour = _alternatives(words[place]), [n[0] for n in _ATTRIBUTES[0] if words[place] in n]
+                rivals = [row_of(" ".join([*words[:place], each, *words[place + 1 :]])) for each in others]
+                contests.append(Contest(row, rivals, bool(colour), [*colour, *others] if colour and not place else []))
             attribute, _, noun = own[0].partition(" ")
             if _alternatives(attribute) and lexicon.first_name.get(noun) in trained:
                 links.append((row_of(noun), row, 0))  # a detector finds the object, and the contest then judges it
@@ -104,27 +109,20 @@ def _alternatives(word: str) -> list[str]:
     return []
 
 
-def _colours(phrases: list[str]) -> list[str]:
-    found = [each[0] for phrase in phrases for each in _ATTRIBUTES[0] if phrase.partition(" ")[0] in each]
-    return found if len(found) == len(phrases) else []
-
-
-def _rivals(phrase: str) -> Iterator[str]:
-    """The phrase with each alternative to its colour or state. With two colours, as in "black and white", none."""
-    words = phrase.split(" ")
+def _attribute_places(words: list[str]) -> list[int]:
+    """Where a phrase has a colour or state. Two of one group, as in "black and white", do not count."""
     # The last word is a noun ("sliced orange") unless it is a pose ("person sitting").
-    places = [n for n, word in enumerate(words) if _alternatives(word) and (n + 1 < len(words) or word.endswith("ing"))]
     places = [
         n
-        for n in places
-        if words[n] != "orange" or words[n + 1] not in (*PREPOSITIONS, "juice", "slice", "peel", "tree")
+        for n, word in enumerate(words)
+        if _alternatives(word) and (n + 1 < len(words) or (n and word.endswith("ing")))
     ]
-    for place in places:
-        alternatives = _alternatives(words[place])
-        if len(words) > 1 and not any(
-            words[place] != words[n] and _alternatives(words[n])[-1] in alternatives for n in places
-        ):
-            yield from (" ".join([*words[:place], each, *words[place + 1 :]]) for each in alternatives)
+    places = [n for n in places if words[n] != "orange" or words[n + 1] not in _AFTER_THE_FRUIT]
+    groups = [
+        next(n for n, group in enumerate(_ATTRIBUTES) if any(words[place] in each for each in group))
+        for place in places
+    ]
+    return [place for place, group in zip(places, groups, strict=True) if groups.count(group) == 1]
 
 
 def _whole(phrase: str) -> str:
