@@ -54,8 +54,28 @@ def test_ablation(bundle, backend, presets, dataset, report):
         "without SAEG": recipe,
         "without the labeller": changed(recipe, stages.KnownAndBackground, label=False),
         "without the open detector": without(recipe, open_detector),
-        "without the open detector or SAEG": without(recipe, open_detector),
     }
     first_names = {name: synonyms[:1] for name, synonyms in dataset.classes.items()}
-    classes = {name: first_names for name in variants if "SAEG" in name}
+    classes = {"without SAEG": first_names}
     report("The cooperative paper's recipe", compare(Sweep(bundle, backend), dataset, variants, classes=classes))
+
+
+def test_why_synonyms_cost(bundle, backend, dataset, report):
+    """The labeller on the true boxes. A mean of synonyms lies nearer to the mean of all words, so it suits any crop."""
+    lists = {"first names": {name: own[:1] for name, own in dataset.classes.items()}, "SAEG": dataset.classes}
+    several, rows = np.array([len(own) > 1 for own in dataset.classes.values()]), {}
+    sweep = Sweep(bundle, backend)
+    labeller, answers = sweep.engine("accurate"), defaultdict(list)
+    vocabularies = {name: labeller.vocabulary(classes) for name, classes in lists.items()}
+    for image, picture in sweep.pictures(dataset):
+        for name, vocabulary in vocabularies.items() if len(image.boxes) else ():
+            with labeller.frame(picture, vocabulary) as frame:
+                logits = relabel.crop_logits(frame, image.boxes, np.arange(len(vocabulary.ids)))
+            own, best = several[vocabulary.ids], vocabulary.ids[logits.argmax(1)]
+            lead = logits[:, own].mean(1) - logits[:, ~own].mean(1)
+            answers[name] += zip(lead, 100 * several[best], 100 * (best == image.class_ids), strict=True)
+    for name, each in answers.items():
+        columns = "mean logit of classes with synonyms, less the others'", "crops that they win, %", "crops right, %"
+        rows[name] = dict(zip(columns, np.mean(each, 0).tolist(), strict=True)) | {"crops": len(each)}
+    assert rows["SAEG"]["crops right, %"] > 0
+    report(f"SigLIP on true boxes; {100 * several.mean():.0f}% of the classes have synonyms", rows)

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Container, Sequence
 
 _LANGUAGES = ("es", "fr", "de", "pt", "it")  # the Latin-script languages whose common words CLIP knows
+_WORD = re.compile(r"[^\W\d]{3,}")
 _LOANWORDS = 0.05  # a list with a smaller share of strange phrases is English with a "quesadilla" in it
 
 
@@ -22,13 +23,23 @@ def other_language(phrases: Sequence[str], english: Container[str]) -> set[str]:
     This is a guess from dictionaries: a word that is English too, such as "chat", counts as English. Phrases in
     `english` are not looked up.
     """
-    words = {phrase: re.findall(r"[^\W\d]{3,}", phrase) for phrase in phrases if phrase not in english}
-    if len(words) <= _LOANWORDS * len(phrases):
-        return set()
-    from simplemma import is_known  # its dictionaries take a moment to load, and everyday words need none
+    suspects = list(phrases)
+    for test in (lambda phrase: phrase not in english, _mostly_strange, _known_elsewhere):  # the cheapest first
+        if len(suspects := list(filter(test, suspects))) <= _LOANWORDS * len(phrases):
+            return set()
+    return set(suspects)
 
-    strange = {phrase: [word for word in own if not is_known(word, "en")] for phrase, own in words.items()}
-    strange = {phrase: own for phrase, own in strange.items() if own and 2 * len(own) >= len(words[phrase])}
-    if len(strange) <= _LOANWORDS * len(phrases):
-        return set()
-    return {phrase for phrase, own in strange.items() if any(is_known(word, _LANGUAGES, True) for word in own)}
+
+def _mostly_strange(phrase: str) -> bool:
+    words = _WORD.findall(phrase)
+    return 2 * sum(not is_word(each) for each in words) >= len(words) > 0
+
+
+def _known_elsewhere(phrase: str) -> bool:
+    return any(not is_word(each) and is_word(each, _LANGUAGES) for each in _WORD.findall(phrase))
+
+
+def is_word(word: str, languages: tuple[str, ...] = ("en",)) -> bool:
+    from simplemma import is_known  # this and its dictionaries take a moment to load, and everyday words need neither
+
+    return is_known(word, languages, low_memory=len(languages) > 1)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Container
 
 from runtime.errors import PromptError
+from runtime.vocabulary.language import is_word
 
 PREPOSITIONS = ("of", "in", "on", "with", "without", "at", "near", "under", "behind", "for", "from", "that", "who")
 _PICTURE = r"(?:photo(?:graph)?|picture|image|pic|frame|scene)"
@@ -67,11 +68,11 @@ def _singular(word: str) -> str:
         return "person"
     if not _looks_plural(word):
         return word
-    from simplemma import is_known, lemmatize  # its dictionary takes a moment to load
+    from simplemma import lemmatize  # slow to import
 
-    if not is_known(word, "en"):  # "suvs", but not a brand or a word of another language
-        return word[:-1] if word.endswith("s") and (len(word) <= 4 or is_known(word[:-1], "en")) else word
-    if word.endswith("ves") and is_known(noun := f"{word[:-3]}f", "en") and word not in ("caves", "waves", "serves"):
+    if not is_word(word):  # "suvs", but not a brand or a word of another language
+        return word[:-1] if word.endswith("s") and (len(word) <= 4 or is_word(word[:-1])) else word
+    if word.endswith("ves") and is_word(noun := f"{word[:-3]}f") and word not in ("caves", "waves", "serves"):
         return noun  # the dictionary takes "leaves" and "shelves" for verbs
     return lemmatize(word, "en").lower()
 
@@ -102,7 +103,5 @@ def _split_at_commas(text: str) -> list[str]:
 
 def _is_adjective(word: str) -> bool:
     """A word is taken for an adjective if it is a participle, or if English makes a noun of it with "-ness"."""
-    from simplemma import is_known
-
     nouns = f"{word}ness", f"{word[:-1]}iness" if word.endswith("y") else f"{word}est"
-    return (len(word) > 4 and word.endswith("ed")) or (word.isalpha() and any(is_known(each, "en") for each in nouns))
+    return (len(word) > 4 and word.endswith("ed")) or (word.isalpha() and any(map(is_word, nouns)))

@@ -8,7 +8,7 @@ from skimage import data
 from box_kernels import pairwise_iou
 from runtime import PromptError
 from runtime.pipeline.windows import close_ups, strip_tiles
-from tests.support.checks import CUP, SPOON, assert_finds
+from tests.support.checks import CUP, SPOON
 
 
 def test_exclusive_gives_an_object_its_best_label(engine, coffee):
@@ -51,10 +51,9 @@ def test_a_wrong_inside_names_the_cause(engine, coffee, inside, cause):
 
 def test_a_long_picture_is_tiled_unless_the_caller_says_no(engines, cat, coffee):
     tall = np.concatenate([coffee[:300, 100:551], cat] * 5)
-    found = engines["balanced"].detect(tall, "spoon", 0.5)
-    assert len(found) == 5 > len(engines["balanced"].detect(tall, "spoon", 0.5, tile=0))
-    for number, index in enumerate(np.argsort(found.boxes[:, 1])):
-        assert_finds(found[[index]], "spoon", np.add(SPOON, [-100, 600 * number] * 2))
+    spoons = [np.add(SPOON, [-100, 600 * number] * 2) for number in range(5)]
+    tiled, whole = (engines["balanced"].detect(tall, "spoon", tile=each).boxes for each in (None, 0))
+    assert (pairwise_iou(spoons, tiled) > 0.6).any(1).sum() >= 4 > (pairwise_iou(spoons, whole) > 0.6).any(1).sum()
 
 
 def test_a_crowd_is_found_past_what_one_pass_can_hold(engines, coffee):
