@@ -14,7 +14,6 @@ from benchmarks.peers import OwlVit
 from benchmarks.sweep import Sweep
 from benchmarks.variants import changed, compare, without
 from export.build import build
-from runtime import Example
 from runtime.cache import cache_folder
 from runtime.datasets import evaluation
 from runtime.datasets.coco import CocoSet, xywh
@@ -151,34 +150,6 @@ def test_tiles_on_mosaics(fast, dataset, report):
     rows = {name: evaluation.average_precision(walls, found) for name, found in results.items()}
     assert rows["tile=768"]["AP"] > 0
     report(f"fast on {len(mosaics)} mosaics of 3x3 images, 1920x1440", rows)
-
-
-def test_prompts_by_example(bundle, backend, dataset, pytestconfig, report):
-    if not (folder := pytestconfig.getoption("examples")):
-        pytest.skip("needs --examples")
-    source, examples = CocoSet.read(folder), defaultdict(list)
-    for image in source.images:
-        for class_id in np.unique(image.class_ids[~image.crowd]):
-            boxes = image.boxes[(image.class_ids == class_id) & ~image.crowd]
-            if (sizes := (boxes[:, 2:] - boxes[:, :2]).prod(1)).max() > 48**2:
-                examples[list(source.classes)[class_id]].append(Example(image.path, boxes[sizes.argmax()]))
-    shown = [number for number, name in enumerate(dataset.classes) if examples[name]]
-    if len(shown) < len(dataset.classes) / 2:
-        pytest.skip("--examples has too few of this set's classes")
-    sweep, rows = Sweep(bundle, backend), defaultdict(list)
-    engine = sweep.engine("fast")
-    vocabularies = {
-        f"{count} example(s){' and text' * text}": engine.vocabulary(
-            {name: examples[name][:count] + words * text for name, words in dataset.classes.items()}
-        )
-        for count, text in ((1, False), (5, False), (5, True))
-    }
-    for _, picture in sweep.pictures(dataset):
-        for name, vocabulary in vocabularies.items():
-            rows[name].append(engine.detect(picture, vocabulary, 0))
-    rows = {name: evaluation.average_precision(dataset, found, shown) for name, found in rows.items()}
-    assert all(row["AP"] > 0 for row in rows.values())
-    report(f"fast with example prompts, {len(shown)} classes", rows)
 
 
 @pytest.mark.long

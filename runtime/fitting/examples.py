@@ -6,7 +6,7 @@ import numpy as np
 
 from box_kernels import pairwise_iou
 from runtime.backends.contract import Lane
-from runtime.fitting.learning import starting_weights
+from runtime.fitting.learning import OWN_LOGIT, starting_weights
 from runtime.fitting.samples import IOU_WORTH, NEAR, PHOTO_WEIGHT, see, word_weights
 from runtime.fitting.solvers import Basis, logistic
 from runtime.fitting.views import View, views
@@ -18,7 +18,6 @@ _SMALLEST, _LARGEST = 1 / 16, 0.6  # the shares of a view's side at which an exa
 _PENALTY = 0.1
 _SHARPNESS = 4  # of the softmax that picks the background words which describe an example
 _ALIKE = 0.75  # a patch this far from the photo's mean patch towards the example may be another of its kind
-_OWN_LOGIT = 2.3  # the examples' own score, at which the default threshold fires in 2% of photos without the object
 _WELL_BOXED = 0.55  # below this IoU, the network does not box what was meant, and the head corrects its boxes
 _MOST_OTHERS = 4000
 
@@ -32,7 +31,7 @@ def learn_examples(
     for view in (view for each in examples for view in views(each, _zooms(each), random) if len(view.boxes)):
         features, boxes, _ = see(models, lane, graph, view.picture)
         overlap = pairwise_iou(boxes, view.boxes)[:, 0]
-        best = (IOU_WORTH * overlap + 2 * (features @ background.T).max(1).clip(-9)).argmax()
+        best = (IOU_WORTH * overlap + (features @ background.T).max(1).clip(-9)).argmax()
         rest = features[(overlap < NEAR) & (np.arange(len(overlap)) != best)]
         mean = rest.sum(0) / max(len(rest), 1)
         rest = rest[(rest - mean) @ (features[best] - mean) < _ALIKE * np.square(features[best] - mean).sum()]
@@ -48,12 +47,12 @@ def learn_examples(
     basis = Basis(features, np.maximum(targets, 0.02))
     head = np.zeros((5, len(centre)), np.float32)
     head[0] = start + logistic(basis, start @ features.T, targets[None], weights, np.array([_PENALTY]))
-    head[:, -1] += (_OWN_LOGIT - head[0] @ centre, *np.median(moves, 0))
+    head[:, -1] += (OWN_LOGIT - head[0] @ centre, *np.median(moves, 0))
     return head
 
 
 def _zooms(example: View) -> tuple[float, float]:
     """The photo as it is unless the example is tiny, and once more from farther off if the example fills it."""
     sides, size = example.boxes[0, 2:] - example.boxes[0, :2], np.array(example.picture.size)
-    closer = max(_SMALLEST * size.max() / sides.max(), 1)
+    closer = max(_SMALLEST * size.max() / max(sides.max(), 4), 1)
     return closer, min(closer, _LARGEST / (sides / size).max())

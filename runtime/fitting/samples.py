@@ -14,7 +14,7 @@ from runtime.pipeline.patches import cut_patches
 
 PHOTO_WEIGHT = 8  # that of all the views of a photo together, against the penalties
 _MOST_SAMPLES = 30_000
-IOU_WORTH = 20  # in logits of the words, when an object is given to one patch
+IOU_WORTH = 8  # in logits of the words, when an object is given to one patch
 _LEAST_IOU = 0.1
 NEAR = 0.4  # a patch whose box overlaps an object by this much learns to correct it
 _DUPLICATE = 0.6  # from this overlap, a patch that was not given the object may score as it likes

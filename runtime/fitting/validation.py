@@ -10,6 +10,7 @@ from box_kernels import logit, sigmoid
 from runtime.datasets.coco import CocoSet, LabelledImage
 from runtime.datasets.evaluation import mean_precision, precision_table
 from runtime.datasets.per_class import judge
+from runtime.fitting.learning import OWN_LOGIT
 from runtime.fitting.samples import Seen
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.heads import best_objects, blended, corrected
@@ -53,10 +54,8 @@ def choose(
     dataset, classes = replace(dataset, images=[each.image for each in trials]), len(dataset.classes)
     # For each class: the photos that have it, and whether some fold had it both to learn from and to test on.
     has = np.array([np.isin(rows, each.image.class_ids[~each.image.crowd]) for each in trials])
-    photos, tested = (
-        has.sum(0),
-        np.array([len({each.fold for each, own in zip(trials, column, strict=True) if own}) > 1 for column in has.T]),
-    )
+    photos, folds = has.sum(0), np.array([each.fold for each in trials])
+    tested = np.array([len(set(folds[own])) > 1 for own in has.T])
 
     def answers(found: Sequence[Candidates], shares: np.ndarray | float) -> list[Detections]:
         by_row = np.zeros((2, classes), np.float32)
@@ -73,20 +72,31 @@ def choose(
     before = precision(answers([Candidates.none()] * len(trials), 0))
     # A class that cannot be tested leans on its head as far as its words fail.
     shares, unknown = (0.75 * (1 - before / 100) ** 2).astype(np.float32), np.full(len(rows), np.nan)
-    if not tested.any():
-        return Choice(0, shares, np.zeros_like(shares), np.where(photos > 0, before, unknown), unknown)
-    found = [[_search(each, rows, own, corrections) for each in trials] for own in np.moveaxis(scores, 2, 0)]
-    table = np.array([[before - _DOUBT, *(precision(answers(own, share)) for share in _SHARES[1:])] for own in found])
-    overall = np.average(table, 2, np.sqrt(photos) * tested)  # (penalties, shares)
-    penalty = int(overall[:, 1:].max(1).argmax())
-    own = photos * tested
-    best = _smoothed(own * table[penalty] + _PEERS * overall[penalty, :, None]).argmax(0)
-    shares = np.where(tested, _SHARES[best], np.minimum(shares, _SHARES[best]))
-    results = answers(found[penalty], shares)
-    shifts = _shifts(dataset, results, rows, own, shares, threshold)
-    return Choice(
-        penalty, shares, shifts, np.where(photos > 0, before, unknown), np.where(tested, precision(results), unknown)
-    )
+    penalty, shifts, after = 0, np.zeros_like(shares), unknown
+    if tested.any():
+        found = [[_search(each, rows, own, corrections) for each in trials] for own in np.moveaxis(scores, 2, 0)]
+        table = np.array([[before - _DOUBT, *(precision(answers(own, n)) for n in _SHARES[1:])] for own in found])
+        overall = np.average(table, 2, np.sqrt(photos) * tested)  # (penalties, shares)
+        penalty, evidence = int(overall[:, 1:].max(1).argmax()), photos * tested
+        best = _SHARES[_smoothed(evidence * table[penalty] + _PEERS * overall[penalty, :, None]).argmax(0)]
+        shares = np.where(tested, best, np.minimum(shares, best))
+        results = answers(found[penalty], shares)
+        shifts, after = _shifts(dataset, results, rows, evidence, shares, threshold), precision(results)
+    if not tested.all():
+        own = [_search(each._replace(fold=-1), rows, scores[:, :, penalty], corrections) for each in trials]
+        shifts = np.where(tested, shifts, _lifts(dataset, answers(own, shares), rows, shares))
+    return Choice(penalty, shares, shifts, np.where(photos > 0, before, unknown), np.where(tested, after, unknown))
+
+
+def _lifts(dataset: CocoSet, results: list[Detections], rows: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """The shifts (K,) of classes that cannot be tested, from the answers on the photos that they learned from.
+
+    Few boxes make a head timid, even about those boxes.
+    """
+    right = [each.found[each.claimed >= 0] for each in judge(dataset, results)]
+    odds, classes = logit(np.concatenate([n.scores for n in right])), np.concatenate([n.class_ids for n in right])
+    own = np.array([np.median(odds[classes == row]) if row in classes else np.inf for row in rows])
+    return (shares * OWN_LOGIT - own).clip(0, _SHIFTS[-1]).astype(np.float32)
 
 
 def _search(trial: Trial, rows: np.ndarray, scores: np.ndarray, corrections: np.ndarray) -> Candidates:

@@ -144,7 +144,7 @@ def _views(wanted: Wanted) -> Iterator[View]:
         picture = read_image(example.image)
         size = picture.size
         box = np.array((0, 0, *size) if example.box is None else example.box, np.float32)
-        if box.shape != (4,) or not (np.diff(box.reshape(2, 2).clip(0, size), axis=0) > 0).all():
+        if box.shape != (4,) or not (np.diff(box.reshape(2, 2).clip(0, size), axis=0) >= 1).all():
             raise PromptError(
                 f"The example of {wanted.name!r} has the box {box.tolist()}, which covers none of its "
                 f"{size[0]}x{size[1]} image. Give x1, y1, x2, y2 in pixels."

@@ -57,7 +57,7 @@ def test_no_stage_edits_its_input(version, tmp_path, coffee):
         ("balanced", ["cat", "sofa"], {"owl", "detector"}),
         ("balanced", ["drum"], {"owl", "text", "clip"}),
         ("balanced", ["cat", "drum"], {"owl", "detector", "text", "clip"}),
-        ("balanced", {"mine": Example(np.zeros((40, 40, 3), np.uint8))}, {"rpn"}),
+        ("balanced", {"mine": Example(np.zeros((40, 40, 3), np.uint8))}, {"owl"}),
         ("accurate", ["drum"], {"owl", "text", "clip", "grounding", "crops", "sam"}),
     ],
     ids=range(8),

@@ -44,8 +44,8 @@ def test_a_prompt_that_only_clip_has_room_for(engines, cat, coffee):
 
 @pytest.mark.parametrize(
     ("description", "cause"),
-    [(SENTENCE, "too many tokens"), ("猫", "Latin script"), (Example(np.zeros((9, 9, 3), np.uint8)), "has examples")],
-    ids=["long", "script", "example"],
+    [(SENTENCE, "too many tokens"), ("猫", "Latin script")],
+    ids=["long", "script"],
 )
 def test_a_bundle_of_fast_alone_refuses_what_it_cannot_serve_at_once(tiny_bundle, tmp_path, cat, description, cause):
     def fast_alone(manifest):
@@ -56,6 +56,7 @@ def test_a_bundle_of_fast_alone_refuses_what_it_cannot_serve_at_once(tiny_bundle
 
     with Engine(linked_copy(tiny_bundle, tmp_path, fast_alone)) as engine:
         assert len(engine.detect(cat, "cat", 0)) and len(engine.detect(cat, None, 0))
+        assert len(engine.detect(cat, {"mine": Example(cat, CAT)}, 0))
         with pytest.raises(PromptError, match=rf"'mine'.*{cause}.*ovdet build .*--preset balanced"):
             engine.vocabulary({"cat": "cat", "mine": description})
 
@@ -99,8 +100,8 @@ def test_bad_prompts_name_the_cause(tiny_engine, prompts, cause):
         tiny_engine.vocabulary(prompts)
 
 
-def test_a_saved_vocabulary(tiny_engine, cat, coffee, tmp_path):
-    engine = tiny_engine
+def test_a_saved_vocabulary(tiny_bundle, cat, coffee, tmp_path):
+    engine = Engine(tiny_bundle, "rpn")
     vocabulary = engine.vocabulary({"cat": ["cat", "kitten"], "mine": Example(coffee)})
     vocabulary.save(tmp_path / "classes")
     assert_same(engine.detect(cat, Vocabulary.load(tmp_path / "classes"), 0), engine.detect(cat, vocabulary, 0))
