@@ -8,7 +8,7 @@ from runtime.fitting.views import areas
 from runtime.pipeline.heads import corrected, correction
 
 PENALTIES = np.array([0.2, 0.05, 0.012, 0.8])  # the first is taken where nothing tells them apart
-# What an untested head gives its own boxes. One example then fires in about 2% of photos without its object.
+# What an untested head gives its own boxes. One example then seldom fires in a photo without its object.
 OWN_LOGIT = 2.3
 _BOX_PENALTIES = np.array([8, 2, 0.5, 40, 1e4])
 _POOR, _GOOD = 0.4, 0.9  # a chosen patch's target rises from 0 to 1 between these overlaps of its corrected box
