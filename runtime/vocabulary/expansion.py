@@ -34,6 +34,12 @@ _LIMBS = {
     *("beak", "horn", "hoof", "whisker", "tongue", "trunk", "tusk", "mane", "wheel", "tire", "door", "window", "roof"),
     *("mirror", "headlight", "windshield", "bumper", "seat", "handle", "lid", "spout", "engine", "keyboard", "button"),
 }
+# In these names the colour is part of the kind, and says little about how the thing looks.
+_COLOURED_NAME = re.compile(
+    r"\b(?:(?:red|white) (?:blood|cell|wine|onion|meat)|green (?:bean|onion|tea)|red (?:panda|fox|deer|cabbage)"
+    r"|blue (?:jay|whale|cheese|tit)|black (?:pepper|tea|widow)|white (?:shark|rhino)|golden (?:retriever|eagle)"
+    r"|gr[ae]y (?:wolf|whale))\b"
+)
 _AFTER_THE_FRUIT = (*PREPOSITIONS, "juice", "slice", "peel", "tree")
 _KIND_PENALTY = 0.4  # logits times the log of the number of untrained kinds, each of which may fire by mistake
 
@@ -76,7 +82,7 @@ def expand(vocabulary: Vocabulary, lexicon: Lexicon, trained: Collection[str]) -
         kinds = list(dict.fromkeys(kind for phrase in own for kind in _kinds(phrase, lexicon, trained)))
         penalty = _KIND_PENALTY * math.log(1 + sum(kind not in trained for kind in kinds))
         links += [(row_of(kind), row, penalty * (kind not in trained)) for kind in kinds]
-        if own[0] in lexicon.first_name:  # a name such as "orange" or "solid color"
+        if own[0] in lexicon.first_name or _COLOURED_NAME.search(own[0]):
             continue
         if len(own) == 1 and (places := _attribute_places(words := own[0].split(" "))):
             for place in places:

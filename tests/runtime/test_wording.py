@@ -84,7 +84,7 @@ def test_what_is_searched_on_a_users_behalf(engine):
     assert further("closed laptop") == {"open laptop", "laptop"}
     assert further("cat's ear") == {"cat"}
     assert len(further("man in a red shirt")) == len(COLOURS) - 1
-    for plain in ("dog", "woman", "orange", "orange juice", "black and white cat", "dog bed"):
+    for plain in ("dog", "woman", "orange", "orange juice", "black and white cat", "red panda", "dog bed"):
         assert further(plain) == set()
 
 
