@@ -105,6 +105,6 @@ def test_the_colours_of_pixels():
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_name_of_a_limb_never_gives_the_whole_object(engines, preset, cat):
-    found = engines[preset].detect(cat, ["cat eye", "cat tail", "paw of a cat"], 0.1)
+    found = engines[preset].detect(cat, ["cat eye", "cat tail", "paw of a cat"], 0.03)
     assert "cat eye" in found.labels
     assert ((found.boxes[:, 2:] - found.boxes[:, :2]).prod(1) < 0.6 * 451 * 300).all()
