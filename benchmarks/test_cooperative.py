@@ -61,21 +61,25 @@ def test_ablation(bundle, backend, presets, dataset, report):
 
 
 def test_why_synonyms_cost(bundle, backend, dataset, report):
-    """The labeller on the true boxes. A mean of synonyms lies nearer to the mean of all words, so it suits any crop."""
-    lists = {"first names": {name: own[:1] for name, own in dataset.classes.items()}, "SAEG": dataset.classes}
-    several, rows = np.array([len(own) > 1 for own in dataset.classes.values()]), {}
-    sweep = Sweep(bundle, backend)
+    """The labeller on the true boxes, with each class's first name, its other names, and the mean of them all."""
+    lists = {
+        "first names": {name: own[:1] for name, own in dataset.classes.items()},
+        "the other names": {name: own[1:] or own for name, own in dataset.classes.items()},
+        "SAEG": dataset.classes,
+    }
+    several, sweep = np.array([len(own) > 1 for own in dataset.classes.values()]), Sweep(bundle, backend)
     labeller, answers = sweep.engine("accurate"), defaultdict(list)
     vocabularies = {name: labeller.vocabulary(classes) for name, classes in lists.items()}
     for image, picture in sweep.pictures(dataset):
         for name, vocabulary in vocabularies.items() if len(image.boxes) else ():
             with labeller.frame(picture, vocabulary) as frame:
                 logits = relabel.crop_logits(frame, image.boxes, np.arange(len(vocabulary.ids)))
-            own, best = several[vocabulary.ids], vocabulary.ids[logits.argmax(1)]
-            lead = logits[:, own].mean(1) - logits[:, ~own].mean(1)
-            answers[name] += zip(lead, 100 * several[best], 100 * (best == image.class_ids), strict=True)
+            answers[name] += zip(
+                several[image.class_ids], vocabulary.ids[logits.argmax(1)] == image.class_ids, strict=True
+            )
+    rows = {}
     for name, each in answers.items():
-        columns = "mean logit of classes with synonyms, less the others'", "crops that they win, %", "crops right, %"
-        rows[name] = dict(zip(columns, np.mean(each, 0).tolist(), strict=True)) | {"crops": len(each)}
-    assert rows["SAEG"]["crops right, %"] > 0
-    report(f"SigLIP on true boxes; {100 * several.mean():.0f}% of the classes have synonyms", rows)
+        own, right = np.array(each).T
+        rows[name] = {"with synonyms, % right": 100 * right[own].mean(), "without, % right": 100 * right[~own].mean()}
+    assert rows["SAEG"]["without, % right"] > 0
+    report(f"SigLIP on {len(own)} true boxes, {own.sum()} of them of classes with synonyms", rows)
