@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/installed
 	$(BIN)/python export/build_engines.py
 	$(BIN)/python -c "from skimage import data, io; io.imsave('$(VENV)/astronaut.png', data.astronaut())"
-	$(BIN)/ovdet detect $(VENV)/astronaut.png -p woman -p face -p helmet -p "space shuttle" -p giraffe --masks --save demo.jpg
+	$(BIN)/ovdet detect $(VENV)/astronaut.png -p woman -p face -p helmet -p flag -p giraffe --masks --save demo.jpg
 
 test: $(VENV)/installed
 	$(BIN)/pytest

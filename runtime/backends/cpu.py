@@ -92,7 +92,9 @@ class OnnxRuntimeBackend(HostBackend):
         options.intra_op_num_threads = self.threads or _allowed_cores()
         # Each session has its own threads, which must not spin while the next graph runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        return self._ort.InferenceSession(self.bundle.graph_file(graph), options, ["CPUExecutionProvider"])
+        # MatMulAddFusion turns a ViT's INT8 products into a Gemm with a float bias, which then runs in fp32.
+        path, providers = self.bundle.graph_file(graph), ["CPUExecutionProvider"]
+        return self._ort.InferenceSession(path, options, providers, disabled_optimizers=["MatMulAddFusion"])
 
     def caller(self, graph: str) -> Call:
         session, outputs = self.model(graph), list(self.bundle.graph(graph).outputs)
