@@ -76,8 +76,10 @@ class Searcher:
 
     def _warm_up(self) -> None:
         noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
-        phrase = f"box {time.time_ns()}"  # no cache holds it, so the text encoders have to run
-        classes: dict[str, list[Description]] = {"person": ["person"], phrase: [phrase]}
+        # No cache holds these phrases, so the text encoders have to run. Each digit takes a token, and only CLIP
+        # reads the longer phrase.
+        phrases = [f"box {time.time_ns() % 10**6}"] + [f"box {time.time_ns()}"] * ("rpn" in self.engine.preset.parts)
+        classes: dict[str, list[Description]] = {each: [each] for each in ("person", *phrases)}
         if self.info.examples:
             classes["example"] = [Example(noise)]
         frames = [noise] * self.engine.concurrency + [noise.swapaxes(0, 1)]
