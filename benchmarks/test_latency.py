@@ -85,6 +85,7 @@ def test_stages_sizes_and_memory(name, bundle, backend, photo, coco_classes, man
         calls, stages = {"array": partial(search, photo)}, stage_times(engine, photo, coco_classes[:75] + NOVEL)
         calls |= {label: partial(search, file.getvalue()) for label, file in files.items()}
         calls["12-megapixel array"] = partial(search, large)
+        calls["1920x1080 array"] = partial(search, np.array(Image.fromarray(photo).resize((1920, 1080))))
         calls["with masks"] = partial(search, photo, masks=True)
         calls["1,203 classes"] = partial(engine.detect, photo, many_classes)
         rows = race(calls)

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from runtime.media.device_arrays import DeviceArray
+from runtime.media.resampling import resample
 
 
 class Layout(NamedTuple):
@@ -55,6 +56,10 @@ class Picture:
             return array_image(self.pixels.download(), self.pixels.bgr)
         return self.pixels if isinstance(self.pixels, Image.Image) else Image.fromarray(self.pixels)
 
+    @cached_property
+    def array(self) -> np.ndarray:
+        return self.pixels if isinstance(self.pixels, np.ndarray) else np.asarray(self.image)
+
     @property
     def held(self) -> tuple[int, int]:
         """The width and height of `pixels`."""
@@ -74,18 +79,27 @@ class Picture:
             return self.pixels
         return np.asarray(self.image.resize(size, Image.Resampling.BILINEAR, self._window(box), reducing_gap=1.5))
 
+    def thumbnail(self, side: int) -> np.ndarray:
+        """The picture stretched to a small square. Of a large array, only a lattice of pixels is read."""
+        if not isinstance(self.pixels, np.ndarray):
+            return self.resized((side, side))
+        down, across = (max(length // (4 * side), 1) for length in self.pixels.shape[:2])
+        return resample(self.pixels[::down, ::across], (side, side))
+
     def laid_out(self, layout: Layout, box: np.ndarray | None = None) -> Pixels:
         """The picture, or the `box` of it, as a graph's input."""
         (width, height), patch = layout.size, layout.patch
-        shown = self.resized(layout.size, box)
         if patch:
+            shown = resample(self.array, layout.size) if box is None else self.resized(layout.size, box)
             shown = np.ascontiguousarray(shown[:, ::-1]) if layout.mirrored else shown
             by_patch = shown.reshape(height // patch, patch, width // patch, patch * 3).swapaxes(1, 2)
             pixels, used = np.empty(layout.shape, np.uint8), width * height // patch**2
             pixels[:used].reshape(by_patch.shape)[:] = by_patch
             pixels[used:] = np.tile(np.array(layout.fill, np.uint8), patch**2)
             return pixels
-        if (pixels := shown).shape != layout.shape:
+        # Canvases keep Pillow's own rounding, which is slower, because the answers of stored bundles depend on it.
+        pixels = shown = self.resized(layout.size, box)
+        if shown.shape != layout.shape:
             pixels = np.full(layout.shape, layout.fill, np.uint8)
             pixels[:height, :width] = shown
         return pixels[:, ::-1] if layout.mirrored else pixels

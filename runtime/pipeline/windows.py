@@ -63,7 +63,7 @@ def pattern_sample(picture: Picture, found: Candidates) -> np.ndarray | None:
     shares = ((boxes[:, 2:] - boxes[:, :2]) / size).prod(1)  # a box of the whole picture may be the crowd itself
     if size.max() < 3 * SMALLEST_TILE or ((shares > 1 / 16) & (shares < 3 / 4)).any():
         return None
-    blocks = picture.resized((64, 64)).reshape(4, 16, 4, 16, 3).astype(np.float32)
+    blocks = picture.thumbnail(64).reshape(4, 16, 4, 16, 3).astype(np.float32)
     variance, layout = blocks.var((0, 1, 2, 3)).mean(), blocks.mean((1, 3)).var((0, 1)).mean()
     patterned = variance > _PATTERN_CONTRAST**2 and layout < _PATTERN_LAYOUT * variance
     return np.concatenate([size // 3, size - size // 3]) if patterned else None
