@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, partial
 from itertools import groupby
@@ -31,7 +31,7 @@ from runtime.pipeline.warm_up import warm_up
 from runtime.pipeline.windows import SMALLEST_TILE
 from runtime.results.detections import Detections
 from runtime.results.tracking import Tracker
-from runtime.vocabulary.prompts import Prompts, parse_prompts
+from runtime.vocabulary.prompts import Prompts, Wanted, parse_prompts
 from runtime.vocabulary.vocabulary import Vocabulary
 
 Threshold = float | Mapping[str, float] | None
@@ -235,24 +235,31 @@ class Engine:
 
     def _encoded(self, prompts: Any) -> Vocabulary:
         """The prompts as a vocabulary, which is remembered unless it has examples."""
-        plain = isinstance(prompts, list | tuple) and all(isinstance(each, str | Vocabulary) for each in prompts)
-        classes = None if plain else parse_prompts(prompts)  # a plain list is found without cleaning it again
-        key = tuple(classes or prompts)
-        remembered = plain or not any(each.examples for each in classes or ())
+        if isinstance(prompts, list | tuple) and all(isinstance(each, str | Vocabulary) for each in prompts):
+            return self._remembered(tuple(prompts), partial(self._joined, prompts))  # found without cleaning it again
+        classes = parse_prompts(prompts)
+        if any(each.examples for each in classes):
+            return self._encode(classes)
+        return self._remembered(tuple(classes), partial(self._encode, classes))
+
+    def _joined(self, prompts: Any) -> Vocabulary:
+        """One vocabulary from a list of names and vocabularies."""
+        if all(isinstance(each, str) for each in prompts):
+            return self._encode(parse_prompts(prompts))
+        runs = groupby(prompts, lambda each: isinstance(each, str))
+        return Vocabulary.joined([each for names, run in runs for each in ([self._encoded([*run])] if names else run)])
+
+    def _encode(self, classes: list[Wanted]) -> Vocabulary:
+        with self._backend.lane() as lane:
+            return encode_classes(self._models, self.preset, lane, classes)
+
+    def _remembered(self, key: object, make: Callable[[], Vocabulary]) -> Vocabulary:
         with self._lock:
-            vocabulary = self._recent.get(key) if remembered else None
+            vocabulary = self._recent.get(key)
         if vocabulary is None:
-            if plain and any(isinstance(each, Vocabulary) for each in prompts):
-                runs = groupby(prompts, lambda each: isinstance(each, str))
-                vocabulary = Vocabulary.joined(
-                    [n for text, run in runs for n in ([self._encoded([*run])] if text else run)]
-                )
-            else:
-                with self._backend.lane() as lane:
-                    vocabulary = encode_classes(self._models, self.preset, lane, classes or parse_prompts(prompts))
-            if remembered:
-                with self._lock:
-                    self._recent[key] = vocabulary
+            vocabulary = make()
+            with self._lock:
+                self._recent[key] = vocabulary
         return vocabulary
 
 

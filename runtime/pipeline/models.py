@@ -40,11 +40,15 @@ class Models:
             self.key("readable", part), lambda: [list(filter(reads, each)) for each in vocabulary.phrases]
         )
 
-    def reads(self, vocabulary: Vocabulary, part: str) -> np.ndarray:
-        """(C,) bool: the class has no examples, and a part's text tower reads all of its phrases."""
+    def reads_phrases(self, vocabulary: Vocabulary, part: str) -> np.ndarray:
+        """(C,) bool: a part's text tower reads all of the class's phrases."""
 
         def judge() -> np.ndarray:
             pairs = zip(self.readable(vocabulary, part), vocabulary.phrases, strict=True)
-            return np.array([len(read) == len(given) for read, given in pairs]) & ~vocabulary.has_examples
+            return np.array([len(read) == len(given) for read, given in pairs])
 
         return vocabulary.derived(self.key("reads", part), judge)
+
+    def reads(self, vocabulary: Vocabulary, part: str) -> np.ndarray:
+        """(C,) bool: the same, and the class has no examples."""
+        return self.reads_phrases(vocabulary, part) & ~vocabulary.has_examples

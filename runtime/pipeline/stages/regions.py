@@ -54,10 +54,8 @@ class Regions(ScoredStage, frozen=True, kw_only=True):
     def serves(self, models: Models, vocabulary: Vocabulary) -> np.ndarray:
         if not (wanted := self._wanted(models, vocabulary)).any():
             return wanted
-        pairs = zip(models.readable(vocabulary, "text"), vocabulary.phrases, strict=True)
-        whole = [len(read) == len(given) for read, given in pairs]
         own_examples = models.text("text").tower.model in vocabulary.example_embeddings
-        return wanted & whole & (own_examples | ~vocabulary.has_examples)
+        return wanted & models.reads_phrases(vocabulary, "text") & (own_examples | ~vocabulary.has_examples)
 
     def _wanted(self, models: Models, vocabulary: Vocabulary) -> np.ndarray:
         if not self.besides:
