@@ -40,7 +40,7 @@ def detect(
     example: Annotated[
         list[str] | None, Option(help="A class by example: NAME=IMAGE or NAME=IMAGE@X1,Y1,X2,Y2.")
     ] = None,
-    vocabulary: Annotated[Path | None, Option(help="A saved vocabulary, in place of prompts.")] = None,
+    vocabulary: Annotated[Path | None, Option(help="A saved vocabulary. Any prompts come after its classes.")] = None,
     labels: Annotated[Path | None, Option(help="A COCO label file, in place of prompts; --coco uses its ids.")] = None,
     threshold: ThresholdOption = None,
     max_detections: Annotated[int, Option(min=1)] = 100,
@@ -65,8 +65,8 @@ def detect(
     """Find objects. With no prompts, label everything from the built-in vocabulary."""
     classes, example_files = parse_classes(prompt or [], prompts, example or [])
     parents = parse_inside(inside or [])
-    if bool(classes) + bool(vocabulary) + bool(labels) > 1:
-        raise InputError("Give prompts, --vocabulary or --labels, not more than one of them.")
+    if labels and (classes or vocabulary):
+        raise InputError("--labels names the classes, so give no prompts and no --vocabulary with it.")
     if format and not dataset:
         raise InputError("--format is the format of a data set. Add --dataset and a folder.")
     lines = _journal_path(jsonl, coco, dataset, resume, overwrite)
@@ -95,9 +95,10 @@ def detect(
     results = CocoResults(coco, found, labelled) if coco else None
 
     with Engine(bundle, preset, backend, device) as engine:
-        wanted = engine.vocabulary(
-            Vocabulary.load(vocabulary) if vocabulary else labelled.classes if labelled else classes or None
-        )
+        given = [Vocabulary.load(vocabulary)] if vocabulary else []
+        if described := labelled.classes if labelled else classes:
+            given.append(engine.vocabulary(described))
+        wanted = engine.vocabulary(Vocabulary.joined(given) if len(given) > 1 else next(iter(given), None))
         settings: dict[str, Any] = {"threshold": parse_thresholds(threshold or [], wanted), "masks": masks}
         settings |= {"max_detections": max_detections, "tile": tile, "exclusive": exclusive, "inside": parents}
         search = partial(engine.detect, prompts=wanted, **settings)

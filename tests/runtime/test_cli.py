@@ -71,8 +71,10 @@ def test_a_saved_vocabulary_gives_what_its_prompts_give(ovdet, engine, photos, t
     options = ["detect", photos, "--preset", "fast"]
     saved = ovdet(*options, "--vocabulary", "classes.npz").stdout
     assert " cat " in saved and saved == ovdet(*options, "-p", "cup", "-p", "cat").stdout
-    with pytest.raises(InputError, match="not more than one"):
-        ovdet(*options, "--vocabulary", "classes.npz", "-p", "cat")
+    joined = ovdet(*options, "--vocabulary", "classes.npz", "-p", "face").stdout
+    assert joined == ovdet(*options, "-p", "cup", "-p", "cat", "-p", "face").stdout
+    with pytest.raises(InputError, match="--labels names the classes"):
+        ovdet(*options, "--vocabulary", "classes.npz", "--labels", "instances.json")
 
 
 def test_doctor(ovdet, bundle, tmp_path):
