@@ -14,8 +14,8 @@ from skimage import data
 
 from export.background import read_background
 from export.build import build
-from export.models.rpn import read_record
 from export.options import CLIP, HEAD
+from export.records import HEAD_FILE
 from runtime import Engine
 from runtime.backends.libraries import cpu_name
 from runtime.bundle import Bundle
@@ -126,7 +126,7 @@ def photo():
 
 @pytest.fixture(scope="session")
 def coco_classes():
-    return read_record(HEAD)["classes"]
+    return HEAD_FILE.record(HEAD)["classes"]
 
 
 @pytest.fixture(scope="session")

@@ -13,14 +13,15 @@ import numpy as np
 import typer
 from tqdm import tqdm
 
-from export.models.rpn import read_record
-from export.options import HEAD
+from export.options import HEAD, BuildOptions
+from export.records import ADAPTERS_FILE, HEAD_FILE
 from export.score_weights import read_score_weights
 from export.scoring.probes import fit_people, typical_region
 from export.scoring.regression import Aims, Sample, fit_stage
 from runtime import Engine, Vocabulary
 from runtime.bundle import Bundle, ScoreWeights
 from runtime.datasets.coco import CocoSet, LabelledImage
+from runtime.datasets.reading import read_dataset
 from runtime.media.images import read_image
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.frame import Frame
@@ -104,7 +105,7 @@ def fit_probes(engine: Engine, labelled: CocoSet) -> dict[str, ScoreWeights]:
 
 def main(
     data: Annotated[
-        Path, typer.Argument(help="A COCO-format folder. Images that the head was trained on are left out.")
+        Path, typer.Argument(help="A labelled set. Photos that trained the head or adapters are left out.")
     ],
     out: Annotated[Path, typer.Option(help="The JSON file to write, or to update. Build with: --scores FILE.")],
     more: Annotated[list[Path] | None, typer.Option(help="A further folder or label file. Repeatable.")] = None,
@@ -116,15 +117,17 @@ def main(
     bundle: Annotated[Path | None, typer.Option(help="The bundle whose models are to be scored.")] = None,
     head: Annotated[Path, typer.Option(help="The bundle's head.")] = HEAD,
 ) -> None:
-    whole, trained_on = CocoSet.read(data), set(read_record(head)["trained_on"])
-    sets = [FittingSet(replace(whole, images=[each for each in whole.images if each.path.stem not in trained_on]))]
-    if not sets[0].labelled.images:
-        raise typer.BadParameter("the head was trained on all of these images. Train it with --holdout.")
-    for path in (more or []) + (partial or []):
-        labelled = CocoSet.read(path) if path.is_dir() else CocoSet.read(path.parent, path.name)
-        sets.append(FittingSet(labelled, path in (partial or [])))
-    sets = [each._replace(labelled=replace(each.labelled, images=each.labelled.images[:images])) for each in sets]
-    fitted, served = read_score_weights(out) if out.exists() else {}, Bundle.open(bundle).manifest.presets
+    built, record = Bundle.open(bundle), HEAD_FILE.record(head)
+    adapters = BuildOptions.from_record(built.manifest.options).adapters
+    adapted_on = set(ADAPTERS_FILE.record(adapters)["trained_on"] if adapters else ())
+    sets: list[FittingSet] = []
+    for path in [data, *(more or []), *(partial or [])]:
+        # The head was not taught the further sets' classes, so it may have seen their photos.
+        labelled, left_out = read_dataset(path, split="val"), adapted_on.union(() if sets else record["trained_on"])
+        if not (fresh := [each for each in labelled.images if each.path.stem not in left_out]):
+            raise typer.BadParameter(f"all photos of {path} trained the head or the adapters. Train with --holdout.")
+        sets.append(FittingSet(replace(labelled, images=fresh[:images]), path in (partial or [])))
+    fitted, served = read_score_weights(out) if out.exists() else {}, built.manifest.presets
     for name in preset or [each for each in ("fast", "balanced", "accurate") if each in served]:
         with Engine(bundle, name) as engine:
             if isinstance(engine.preset.stages[0], Regions):

@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from runtime.errors import InputError
 
 HEAD = Path(__file__).parent / "assets" / "rpn.safetensors"
+ADAPTERS = HEAD.with_name("adapters.safetensors")
 CLIP = "timm/resnet50_clip.openai"
 OWL = "google/owlvit-base-patch32"
 SIZE = 640
-_PATHS = ("head", "detector_classes", "calibration")
+_PATHS = ("head", "adapters", "detector_classes", "calibration")
 _CHECKPOINTS = ("clip", "detector", "open_detector", "sam", "labeller")
 
 
@@ -31,6 +32,7 @@ class BuildOptions:
     detector: str = "facebook/detr-resnet-50"
     detector_classes: Path | None = None
     open_detector: str = OWL
+    adapters: Path | Literal[False] = ADAPTERS
     sam: str = "facebook/sam2.1-hiera-tiny"
     sam_size: int = 512
     labeller: str = "google/siglip-base-patch16-224"
@@ -38,7 +40,7 @@ class BuildOptions:
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> "BuildOptions":
-        values: dict[str, Any] = {name: Path(value) if name in _PATHS else value for name, value in record.items()}
+        values: dict[str, Any] = {name: Path(n) if name in _PATHS and n else n for name, n in record.items()}
         options = cls(**values)
         options._check()
         return options
@@ -62,8 +64,10 @@ def merged(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
     record = dict(earlier)
     if "detector" in given:  # the class names belonged to the earlier detector
         record.pop("detector_classes", None)
+    if "open_detector" in given and record.get("adapters"):  # and the adapters to the earlier open detector
+        del record["adapters"]
     for name, value in given.items():
-        if name in _PATHS:
+        if name in _PATHS and value:
             value = str(Path(value).absolute())
         elif name in _CHECKPOINTS:
             architecture, equals, file = ("", "", value) if Path(value).exists() else value.rpartition("=")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from export.background import BACKGROUND
-from export.checkpoints import fetch, model_type
+from export.checkpoints import fetch, model_type, weights_digest
 from export.models.backbone import load_clip
 from export.models.clip_parts import clip_part, rpn_part, text_part
 from export.models.crops import crops_part
@@ -17,7 +17,8 @@ from export.models.grounding import grounding_part
 from export.models.owl import OWL_TYPES, owl_part
 from export.models.rcnn import RCNN_NAMES, published_weights, rcnn_part
 from export.models.sam import sam_part
-from export.options import OWL, SIZE, BuildOptions
+from export.options import ADAPTERS, HEAD, OWL, SIZE, BuildOptions
+from export.records import ADAPTERS_FILE, HEAD_FILE
 from export.spec import PartSpec
 from runtime.bundle import Bundle, checksum
 from runtime.errors import InputError
@@ -51,11 +52,26 @@ def wants_grounding(options: BuildOptions) -> bool:
     return kind not in OWL_TYPES
 
 
+def open_detector_files(options: BuildOptions) -> list[Path]:
+    """OWL's folder, and then its adapters if it has any. The shipped ones are for one checkpoint only."""
+    folder = fetch(OWL if wants_grounding(options) else options.open_detector)
+    if options.adapters and ADAPTERS_FILE.record(options.adapters)["checkpoint"] == weights_digest([folder]):
+        return [folder, options.adapters]
+    if options.adapters not in (False, ADAPTERS):
+        raise InputError(f"{options.adapters} was trained for another open detector than {options.open_detector}.")
+    return [folder]
+
+
 def _owl(options: BuildOptions, graphs: set[str]) -> Source:
-    checkpoint = OWL if wants_grounding(options) else options.open_detector
-    settings = sorted(each for each in graphs if each.startswith("owl_")), options.size / SIZE
-    folder = fetch(checkpoint)
-    return Source(checkpoint, [folder], owl_part, lambda _: (folder, *settings), (settings, checksum(BACKGROUND)))
+    checkpoint, files = OWL if wants_grounding(options) else options.open_detector, open_detector_files(options)
+    own_graphs = sorted(each for each in graphs if each.startswith("owl_"))
+    # The head's record lists the photos from COCO and VOC, whose names no photo of a user's would have.
+    public, adapted_on = (
+        HEAD_FILE.record(HEAD),
+        {n for each in files[1:] for n in ADAPTERS_FILE.record(each)["trained_on"]},
+    )
+    settings = own_graphs, options.size / SIZE, public["held_out"] + sorted(adapted_on & {*public["trained_on"]})
+    return Source(checkpoint, files, owl_part, lambda _: (files, *settings), (settings, checksum(BACKGROUND)))
 
 
 def _text(options: BuildOptions, _: set[str]) -> Source:
@@ -114,7 +130,7 @@ def _checkpoint(checkpoint: str, exporter: Callable[..., PartSpec], *settings: o
 
 
 PARTS = {  # in build order
-    "owl": Row(("open_detector", "size", "calibration"), _owl),
+    "owl": Row(("open_detector", "adapters", "size", "calibration"), _owl),
     "text": Row(("clip",), _text),
     "clip": Row(("clip", "calibration"), _regions, ("text",)),
     "rpn": Row(("clip", "head", "size", "calibration"), _rpn, ("text",)),

@@ -13,7 +13,8 @@ from runtime.pipeline.stage import ScoredStage
 
 log = logging.getLogger("ovdet")
 
-SHIPPED = Path(__file__).parent / "assets" / "scores.json"
+# The second file has the weights that differ for the open detector without its adapters.
+SHIPPED = [Path(__file__).parent / "assets" / name for name in ("scores.json", "scores_without_adapters.json")]
 
 
 def read_score_weights(path: Path) -> dict[str, ScoreWeights]:
@@ -39,7 +40,7 @@ def choose_score_weights(
     offers = [
         {name: msgspec.structs.replace(each, origin="user") for name, each in given.items()},
         {name: each for name, each in earlier.items() if each.origin == "user"},
-        read_score_weights(SHIPPED),
+        *map(read_score_weights, SHIPPED),
         {name: each for name, each in earlier.items() if each.origin == "shipped"},
     ]
     chosen = {}

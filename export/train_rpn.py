@@ -2,7 +2,6 @@
 
 import math
 import random
-import zlib
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +13,7 @@ from export.models.backbone import Backbone, load_clip
 from export.models.rpn import RpnHead
 from export.options import CLIP
 from export.training.loop import train
+from export.training.resuming import checkpoint_path
 from export.training.teacher import add_teacher_boxes
 from export.training.views import Views
 from runtime.datasets.coco import CocoSet
@@ -49,8 +49,7 @@ def main(
     }
     views = Views(images, math.ceil(epochs * len(images) / batch), batch, seed)
     backbone = Backbone(load_clip(str(fetch(clip))).visual)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    checkpoint = out.with_suffix(f".{zlib.crc32(repr(record).encode()):08x}.checkpoint")
+    checkpoint = checkpoint_path(out, record)
     train(backbone, RpnHead(list(dataset.classes)), views, checkpoint, device).save(out, record)
     checkpoint.unlink(missing_ok=True)
     typer.echo(f"Wrote {out}. Build with it: ovdet build --head {out}")

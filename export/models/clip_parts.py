@@ -17,8 +17,9 @@ from export.checkpoints import weights_digest
 from export.models.backbone import Backbone
 from export.models.layers import fold_batch_norms, to_unit
 from export.models.regions import LOGIT_SCALE, CellProjection, Match, RegionHead
-from export.models.rpn import RpnHead, read_record
+from export.models.rpn import RpnHead
 from export.models.text import HIDDEN, packed_text
+from export.records import HEAD_FILE
 from export.spec import SOURCE_OUTPUTS, GraphSpec, PartSpec, canvases, feed_pixels, stretched
 from runtime.bundle.settings import ClipSettings, RegionSettings, SourceSettings, TextTower
 from runtime.bundle.shapes import CHUNK, REGIONS
@@ -97,7 +98,7 @@ def rpn_part(clip: Any, head_file: Path, size: int, background: np.ndarray) -> P
         ranked=(SOURCE_OUTPUTS, ("proposals",)),
         unquantized=rf"{_STEM}|head\.(dense|context|shape|locate|name)",
     )
-    record = read_record(head_file)
+    record = HEAD_FILE.record(head_file)
     seen = record["trained_on"] + record["held_out"]
     settings = SourceSettings(record["classes"], ("proposal", "objectness", "fit"), seen=seen)
     return PartSpec(_graphs(clip, image, "", size, background), settings)

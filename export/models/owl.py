@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import box_convert
@@ -19,9 +20,9 @@ from transformers import AutoModelForZeroShotObjectDetection, AutoTokenizer
 
 from export.background import read_background
 from export.checkpoints import COCO, load_pretrained, pixel_statistics, weights_digest
-from export.models.rpn import read_record
+from export.models.adapters import merge
 from export.models.text import HIDDEN, packed_text
-from export.options import HEAD
+from export.records import ADAPTERS_FILE
 from export.spec import GraphSpec, PartSpec
 from runtime.bundle.settings import OwlSettings, TextTower
 from runtime.bundle.shapes import CHUNK
@@ -31,7 +32,8 @@ from runtime.pipeline.patches import cut_patches
 OWL_TYPES = ("owlvit", "owlv2")
 _TEMPLATES = ("a photo of a {}",)
 _OUTPUTS = ("owl_boxes", "owl_embeddings", "owl_biases")
-# The share of the checkpoint's square that each graph sees at the default --size. For B/32 that is 18x14, 23x18, 24x24.
+# The share of the checkpoint's square that each graph sees at the default --size, unless its adapters name others.
+# For B/32 that is 18x14, 23x18 and 24x24.
 _SHARES = {"owl_small": 252 / 576, "owl_medium": 414 / 576, "owl_large": 1.0}
 
 
@@ -56,7 +58,7 @@ class _Block(nn.Module):
 
     def forward(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         mixed = self.qkv(self.before_attention(tokens)).unflatten(2, (3 * self.heads, -1))
-        queries, keys, values = mixed.transpose(1, 2).chunk(3, 1)
+        queries, keys, values = mixed.transpose(1, 2).contiguous().chunk(3, 1)
         logits = queries @ keys.transpose(2, 3)
         attended = (logits if mask is None else logits + mask).softmax(-1) @ values
         tokens = tokens + self.out(attended.transpose(1, 2).flatten(2))
@@ -105,13 +107,24 @@ class OwlImage(nn.Module):
         self.blocks = nn.Sequential(*map(_Block, tower.encoder.layers))
         self.box_head, self.class_head = detector.box_head, detector.class_head
 
+    @property
+    def mlps(self) -> list[Any]:
+        return [block.mlp for block in self.blocks]
+
     def forward(self, patches: Tensor, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.predict(self.blocks(self.tokens(patches, places)[None])[0], places)
+
+    def tokens(self, patches: Tensor, places: Tensor) -> Tensor:
+        """What the first block reads. This and `predict` also take batches, for training."""
         tokens = self.embed(patches.float() - 128) + functional.embedding(places, self.places)
-        tokens = self.last_norm(self.blocks(self.first_norm(torch.cat([self.summary, tokens])[None])))[0]
-        features, head = self.norm(tokens[1:] * tokens[:1]), self.class_head
+        return self.first_norm(torch.cat([self.summary.expand_as(tokens[..., :1, :]), tokens], -2))
+
+    def predict(self, tokens: Tensor, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        tokens = self.last_norm(tokens)
+        features, head = self.norm(tokens[..., 1:, :] * tokens[..., :1, :]), self.class_head
         boxes = (self.box_head(features).float() + functional.embedding(places, self.anchors)).sigmoid()
         scale = functional.elu(head.logit_scale(features).float()) + 1
-        embeddings = functional.normalize(head.dense0(features).float(), dim=1) * scale
+        embeddings = functional.normalize(head.dense0(features).float(), dim=-1) * scale
         return box_convert(boxes, "cxcywh", "xyxy"), embeddings, head.logit_shift(features).float() * scale
 
 
@@ -122,19 +135,28 @@ class OwlMatch(nn.Module):
         return embeddings @ words + biases
 
 
-def owl_part(folder: Path, graphs: Sequence[str], zoom: float) -> PartSpec:
-    """`graphs` names the image graphs to make, and `zoom` scales the sides of their grids."""
+def load_image_tower(folder: Path) -> OwlImage:
+    return OwlImage(load_pretrained(AutoModelForZeroShotObjectDetection, folder), *pixel_statistics(folder)).eval()
+
+
+def owl_part(weights: Sequence[Path], graphs: Sequence[str], zoom: float, seen: list[str]) -> PartSpec:
+    """`weights` are the checkpoint's folder and any adapters. `graphs` names the image graphs to make, and `zoom` scales
+    the sides of their grids. `seen` are the stems of the public photos that shaped the weights or the scores.
+    """
+    folder, *adapters = weights
     detector = load_pretrained(AutoModelForZeroShotObjectDetection, folder)
-    held_out = read_record(HEAD)["held_out"]  # the shipped score weights were fitted on these
+    image, shares = OwlImage(detector, *pixel_statistics(folder)).eval(), _SHARES
+    for file in adapters:
+        merge(image, load_file(file))
+        shares = ADAPTERS_FILE.record(file)["grids"]
     config, limit = detector.config, detector.config.text_config.max_position_embeddings
     tower = TextTower("owl_text", weights_digest([folder]), _TEMPLATES, limit, latin_only=True)
     patch = config.vision_config.patch_size
     settings = OwlSettings(
-        tower, read_background(), patch, config.vision_config.image_size // patch, list(COCO.values()), held_out
+        tower, read_background(), patch, config.vision_config.image_size // patch, list(COCO.values()), seen
     )
     tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
     text, background, files = packed_text(OwlText(getattr(detector, config.model_type)).eval(), tokenizer, tower)
-    image = OwlImage(detector, *pixel_statistics(folder)).eval()
 
     def feed_patches(count: int, photo: Image.Image) -> dict[str, Tensor]:
         patches, places, *_ = cut_patches(Picture(photo, photo.size), settings, count)
@@ -147,7 +169,7 @@ def owl_part(folder: Path, graphs: Sequence[str], zoom: float) -> PartSpec:
 
     specs = [text]
     for name in graphs:
-        count = round(min(_SHARES[name] * zoom**2, 1) * settings.side**2)
+        count = round(min(shares[name] * zoom**2, 1) * settings.side**2)
         specs += [
             GraphSpec(
                 name,

@@ -3,21 +3,18 @@
 Boxes are x1 y1 x2 y2 in the input's pixels.
 """
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
 from export.models.layers import distinct_best, pick, shift_boxes
-from runtime.errors import InputError
+from export.records import HEAD_FILE
 
-HEAD_FORMAT = 1
 STRIDES = (8, 16, 32)
 BINS = 16  # a box edge is a distribution over this many distances from its cell, in strides
 WIDTH = 128
@@ -142,30 +139,13 @@ class RpnHead(nn.Module):
 
     def save(self, path: Path, record: dict[str, Any]) -> None:
         """Write half-precision weights, with `record` saying how they were trained."""
-        weights = {
-            name: (each.half() if each.is_floating_point() else each).cpu().contiguous()
-            for name, each in self.state_dict().items()
-        }
-        record = {"format": HEAD_FORMAT, "classes": self.classes, **record}
-        save_file(weights, path, {"ovdet": json.dumps(record, separators=(",", ":"))})
+        HEAD_FILE.save(path, self.state_dict(), {"classes": self.classes, **record})
 
     @classmethod
     def load(cls, path: Path) -> "RpnHead":
-        head = cls(read_record(path)["classes"])
+        head = cls(HEAD_FILE.record(path)["classes"])
         head.load_state_dict(load_file(path))
         return head.eval().requires_grad_(False)
-
-
-def read_record(path: Path) -> dict[str, Any]:
-    """The classes, image ids and settings that were saved with a head."""
-    try:
-        with safe_open(path, "np") as file:
-            record: dict[str, Any] = json.loads(file.metadata()["ovdet"])
-    except Exception as error:  # safetensors raises its own untyped errors
-        raise InputError(f"{path} is not a head written by export/train_rpn.py: {error}") from error
-    if record["format"] > HEAD_FORMAT:
-        raise InputError(f"{path} was trained by a newer ovdet. Upgrade ovdet to use it.")
-    return record
 
 
 def decode(edges: Tensor, cells: Tensor) -> Tensor:

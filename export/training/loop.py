@@ -11,6 +11,8 @@ from export.models.backbone import Backbone
 from export.models.rpn import WIDTH, RpnHead
 from export.training.features import cpu_features, gpu_features
 from export.training.losses import dense_loss, refined_loss, with_near_misses
+from export.training.resuming import resume, save_checkpoint
+from export.training.scenes import open_photo
 from export.training.views import Views, jitter_colours
 
 _LEARNING_RATE = 2e-3
@@ -67,16 +69,12 @@ class _Optimizers:
 def train(backbone: Backbone, head: RpnHead, views: Views, checkpoint: Path, device: torch.device) -> RpnHead:
     """Train `head` on every batch of `views`, resuming from `checkpoint` if it exists."""
     on_gpu = device.type == "cuda"
-    features = gpu_features(backbone) if on_gpu else cpu_features(backbone, views.photos[:32])
+    photos = [open_photo(each.path).image for each in views.scenes.images[:32]]
+    features = gpu_features(backbone) if on_gpu else cpu_features(backbone, photos)
     learner = _Learner(head).to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
     optimizers = _Optimizers(learner)
-    state: dict[str, nn.Module | torch.optim.Optimizer] = {"learner": learner, **optimizers.each}
-    start = 0
-    if checkpoint.exists():
-        saved = torch.load(checkpoint, device)
-        start = saved["step"]
-        for name, each in state.items():
-            each.load_state_dict(saved[name])
+    state = {"learner": learner, **optimizers.each}
+    start = resume(checkpoint, state).get("step", 0)
     loader = torch.utils.data.DataLoader(
         views,
         batch_size=None,
@@ -97,7 +95,5 @@ def train(backbone: Backbone, head: RpnHead, views: Views, checkpoint: Path, dev
         optimizers.step(_LEARNING_RATE * min(done / 0.02, 1, 0.02 + (1 - done) / 0.6))
         if step % _SAVE_EVERY == 0:
             progress.set_postfix(loss=loss.item())
-            partial = checkpoint.with_suffix(".partial")
-            torch.save({"step": step} | {name: each.state_dict() for name, each in state.items()}, partial)
-            partial.replace(checkpoint)
+            save_checkpoint(checkpoint, state, {"step": step})
     return head.eval()

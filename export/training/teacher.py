@@ -12,7 +12,7 @@ from transformers import AutoModelForObjectDetection
 
 from export.checkpoints import load_pretrained, pixel_statistics
 from export.models.layers import Normalize, overlaps
-from export.training.views import open_photo
+from export.training.scenes import open_photo
 from runtime.datasets.coco import LabelledImage
 
 _SURE, _POSSIBLE = 0.9, 0.6
@@ -30,8 +30,8 @@ def add_teacher_boxes(
     ours = torch.tensor([classes.index(name) if name in classes else -1 for name in names])
 
     def load(image: LabelledImage) -> tuple[np.ndarray, np.ndarray]:
-        photo = open_photo(image)
-        return np.array(photo.resize(_SIZE)), np.array(photo.size * 2, np.float32)
+        photo = open_photo(image.path)
+        return np.array(photo.resized(_SIZE)), np.array(photo.size * 2, np.float32)
 
     loader = torch.utils.data.DataLoader(
         images,  # type: ignore[arg-type, var-annotated]

@@ -46,7 +46,7 @@ class OwlSettings(LexiconSettings, frozen=True):
     patch: int  # a patch's side in pixels
     side: int  # the number of patches along the square that the checkpoint was trained on
     classes: list[str]  # the classes that its training sets box thoroughly, whose scores run higher
-    seen: list[str] = []  # the stems of the images that its scores were fitted on
+    seen: list[str] = []  # the stems of the public photos that trained its adapters or fitted its scores
 
 
 class CropSettings(TextSettings, frozen=True):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from runtime.errors import InputError
 from runtime.optional import require
 
 
@@ -37,6 +38,12 @@ def build(
     open_detector: Annotated[
         str | None, Option(help="An OWL-ViT or OWLv2 checkpoint, or a Grounding DINO for `accurate` to add.")
     ] = None,
+    adapters: Annotated[
+        Path | None, Option(help="The open detector's adapters, from export/train_adapters.py.  [default: ovdet's]")
+    ] = None,
+    no_adapters: Annotated[
+        bool, Option("--no-adapters", help="Leave the adapters out. ovdet's have seen non-commercial photos.")
+    ] = False,
     sam: Annotated[str | None, Option(help="A SAM or SAM 2 checkpoint.")] = None,
     sam_size: Annotated[int | None, Option(help="SAM 2's input side in pixels.  [default: 512]")] = None,
     labeller: Annotated[str | None, Option(help="A CLIP or SigLIP checkpoint for crops.")] = None,
@@ -49,4 +56,8 @@ def build(
 ) -> None:
     """Download the checkpoints and turn them into a bundle. A rebuild keeps the options that are not given."""
     given = {name: value for name, value in locals().items() if value is not None}
+    if given.pop("no_adapters"):
+        if adapters:
+            raise InputError("Give --adapters or --no-adapters, not both.")
+        given["adapters"] = False
     require("export.build", "export").build(**given)

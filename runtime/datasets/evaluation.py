@@ -19,13 +19,13 @@ from runtime.vocabulary.vocabulary import Vocabulary
 
 
 def unseen(dataset: CocoSet, bundle: Bundle) -> CocoSet:
-    """The set without the images that the bundle's head was trained or fitted on."""
+    """The set without the images that the bundle's models were trained or fitted on."""
     seen = {stem for part in bundle.parts.values() for stem in getattr(part.settings, "seen", ())}
     images = [image for image in dataset.images if image.path.stem not in seen]
     if not images:
-        raise InputError("The set has no image that the head was not trained on, so there is nothing to score.")
+        raise InputError("The set has no image that the models were not trained on, so there is nothing to score.")
     if left_out := len(dataset.images) - len(images):
-        logging.getLogger("ovdet").warning("Leaving out %d images that the head was trained on.", left_out)
+        logging.getLogger("ovdet").warning("Leaving out %d images that the models were trained on.", left_out)
     return replace(dataset, images=images)
 
 

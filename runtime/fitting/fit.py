@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 from tqdm import tqdm
 
-from runtime.bundle.settings import OwlSettings
 from runtime.datasets.coco import CocoSet
 from runtime.errors import InputError
 from runtime.fitting.learning import learn_corrections, learn_scores
@@ -39,7 +38,7 @@ def fit(
     quiet: bool,
 ) -> Vocabulary:
     """`plain` has a row for each of the set's classes, and `detect` gives its answer for a photo."""
-    model, random = models.bundle.settings("owl", OwlSettings).text.model, np.random.default_rng(seed)
+    model, random = models.bundle.part("owl").weights, np.random.default_rng(seed)
     with borrow_lane() as lane:
         words = word_weights(models.text("owl").classes(lane, models.readable(plain, "owl")))
     images = [dataset.images[index] for index in random.permutation(len(dataset.images))]

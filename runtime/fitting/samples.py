@@ -9,6 +9,7 @@ from runtime.backends.contract import Lane, Plan, Step
 from runtime.bundle.settings import OwlSettings
 from runtime.fitting.views import View, areas
 from runtime.media.images import Picture
+from runtime.pipeline.frame import unmirrored
 from runtime.pipeline.models import Models
 from runtime.pipeline.patches import cut_patches
 
@@ -30,12 +31,13 @@ class Seen(NamedTuple):
     size: tuple[int, int]
 
 
-def see(models: Models, lane: Lane, graph: str, picture: Picture) -> Seen:
+def see(models: Models, lane: Lane, graph: str, picture: Picture, mirrored: bool = False) -> Seen:
     count = models.bundle.graph(graph).inputs["places"].shape[0]
-    patches = cut_patches(picture, models.bundle.settings("owl", OwlSettings), count)
+    patches = cut_patches(picture, models.bundle.settings("owl", OwlSettings), count, mirrored)
     plan = Plan((Step(graph),), ("patches", "places"), ("owl_boxes", "owl_embeddings", "owl_biases"))
     boxes, embeddings, biases = (each[: patches.used] for each in lane.run(plan, patches.pixels, patches.places))
     boxes = (boxes * patches.extent).clip(0, np.array(picture.size * 2, np.float32))
+    boxes = unmirrored(boxes, picture.size[0]) if mirrored else boxes
     return Seen(np.concatenate([embeddings, biases, np.ones_like(biases)], 1), boxes, picture.size)
 
 

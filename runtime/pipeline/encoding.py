@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from runtime.backends.contract import Lane
-from runtime.bundle.settings import OwlSettings, TextSettings
+from runtime.bundle.settings import TextSettings
 from runtime.errors import PromptError
 from runtime.fitting.examples import learn_examples
 from runtime.fitting.views import View
@@ -61,7 +61,7 @@ def _example_heads(models: Models, graph: str, lane: Lane, vocabulary: Vocabular
         for row, each in shown.items()
     ]
     shares = np.array([0.5 if each.phrases else 1 for each in shown.values()], np.float32)
-    model = np.full(len(shown), models.text("owl").tower.model)
+    model = np.full(len(shown), models.bundle.part("owl").weights)
     return Heads(np.array(list(shown)), model, np.stack(weights), shares, np.zeros_like(shares))
 
 
@@ -88,7 +88,7 @@ def prepare(models: Models, preset: Preset, borrow_lane: BorrowLane, vocabulary:
 
 
 def _check_heads(models: Models, preset: Preset, vocabulary: Vocabulary, heads: Heads) -> None:
-    model = models.bundle.settings("owl", OwlSettings).text.model if preset.head_graph else ""
+    model = models.bundle.part("owl").weights if preset.head_graph else ""
     if (foreign := np.flatnonzero(heads.models != model)).size:
         name, other = vocabulary.names[vocabulary.ids[heads.rows[foreign[0]]]], heads.models[foreign[0]]
         if not model:

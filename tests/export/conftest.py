@@ -1,16 +1,20 @@
-"""The real build, over tiny models."""
+"""The real build over tiny models, and a set to train on."""
 
+import json
 import shutil
 from contextlib import contextmanager
 from functools import partial
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 from export import graphs
 from export.build import build
+from runtime.datasets.coco import xywh
 from tests.support import tiny_parts
+from tests.support.checks import CAT, CUP
 
 
 @pytest.fixture(scope="session")
@@ -63,3 +67,21 @@ def head(tmp_path):
     record = '{"format": 1, "classes": ["nut", "bolt"], "trained_on": [], "held_out": []}'
     save_file({"weights": torch.zeros(1)}, tmp_path / "head.safetensors", {"ovdet": record})
     return tmp_path / "head.safetensors"
+
+
+@pytest.fixture
+def folder(tmp_path, cat, coffee):
+    """A labelled set of two photos, in which the spoon has no box."""
+    (tmp_path / "images").mkdir()
+    for name, photo in (("cat", cat), ("cup", coffee)):
+        Image.fromarray(photo).save(tmp_path / f"images/{name}.png")
+    labels = {
+        "images": [{"id": 1, "file_name": "cat.png"}, {"id": 2, "file_name": "cup.png"}],
+        "categories": [{"id": 7, "name": "cat"}, {"id": 9, "name": "cup"}, {"id": 11, "name": "spoon"}],
+        "annotations": [
+            {"image_id": 1, "category_id": 7, "bbox": xywh(CAT)},
+            {"image_id": 2, "category_id": 9, "bbox": xywh(CUP)},
+        ],
+    }
+    (tmp_path / "instances.json").write_text(json.dumps(labels))
+    return tmp_path

@@ -5,17 +5,20 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file
 from torchvision.ops import box_convert
 
 from box_kernels import pairwise_iou
 from export.checkpoints import fetch, load_pretrained, pixel_statistics
-from export.models.owl import OwlImage, OwlText
-from export.options import OWL
+from export.models.adapters import merge
+from export.models.owl import OwlImage, OwlText, load_image_tower
+from export.options import ADAPTERS, OWL
 from export.spec import stretched
 from runtime import Engine
 from runtime.bundle import Bundle
 from runtime.bundle.settings import OwlSettings
 from runtime.media.images import read_image
+from runtime.media.resampling import resample
 from runtime.pipeline.patches import choose_grid, cut_patches
 from runtime.pipeline.presets import Preset
 from runtime.pipeline.stages import Owl
@@ -23,6 +26,7 @@ from runtime.vocabulary.packing import pack
 from runtime.vocabulary.text import unit
 from tests.support.bundles import with_part
 from tests.support.checks import assert_rows_match
+from tests.support.small_owl import small_owlv2
 
 NAMES = ["face", "flag", "space helmet", "rocket", "space shuttle model", "giraffe"]
 RAW = Preset("raw", (Owl(graph="owl_large"),), 2000, threshold=0)
@@ -87,14 +91,17 @@ def test_packed_text_equals_the_librarys(model, settings, expected, engine):
 
 
 @pytest.mark.parametrize(("built", "iou", "score"), [("bundle", 0.85, 0.08), ("rtx_bundle", 0.98, 0.04)])
-def test_the_int8_and_fp16_graphs_find_the_librarys_boxes(request, built, iou, score, expected, astronaut):
+def test_the_int8_and_fp16_graphs_find_pytorchs_boxes(request, built, iou, score, settings, expected, astronaut):
+    merge(image := load_image_tower(fetch(OWL)), load_file(ADAPTERS))
+    cut = cut_patches(read_image(astronaut), settings, settings.side**2)
+    boxes, embeddings, biases = image(torch.from_numpy(cut.pixels), torch.from_numpy(cut.places))
     with Engine(request.getfixturevalue(built), RAW, "auto" if built == "bundle" else "cpu") as engine:
         found = engine.detect(astronaut, NAMES)
-    scores, patches = expected[1].sigmoid().max(0)
+    scores, patches = (embeddings @ expected[2].T + biases).sigmoid().max(0)
     gaps = []
     for row in np.flatnonzero(scores > 0.1):
         best = found[found.class_ids == row][:1]
-        assert pairwise_iou(best.boxes, 512 * expected[0][patches[row], None].clamp(0, 1).numpy())[0, 0] > iou
+        assert pairwise_iou(best.boxes, 512 * boxes[patches[row], None].clamp(0, 1).numpy())[0, 0] > iou
         gaps.append(abs(best.scores[0] - float(scores[row])))
     # About one patch in a hundred swings with any rounding, even FP16's, so one score may be further off.
     assert len(gaps) >= 4 and sorted(gaps)[-2] < score and max(gaps) < 0.25
@@ -113,29 +120,10 @@ def test_a_cropped_grid_keeps_the_top_left_places(tiny_bundle, size, mirrored):
         patches.pixels, patch * np.transpose(np.divmod(patches.places, side)), strict=True
     ):
         square[down : down + patch, across : across + patch] = pixels.reshape(patch, patch, 3)
-    wanted[: rows * patch, : columns * patch] = picture.resized((columns * patch, rows * patch))[
-        :, :: -1 if mirrored else 1
-    ]
+    shown = resample(picture.array, (columns * patch, rows * patch))
+    wanted[: rows * patch, : columns * patch] = shown[:, ::-1] if mirrored else shown
     np.testing.assert_array_equal(square, wanted)
     np.testing.assert_allclose(patches.extent[:2] * [columns, rows] / side, size, 1e-6)
-
-
-def small_owlv2(folder):
-    torch.manual_seed(0)
-    tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    vision = tower | {"image_size": 160, "patch_size": 16}
-    model = transformers.Owlv2ForObjectDetection(
-        transformers.Owlv2Config(text_config=tower, vision_config=vision, projection_dim=32)
-    )
-    for each in model.parameters():
-        if each.ndim > 1:
-            each.normal_(0, 0.7 * each[0].numel() ** -0.5)
-        else:
-            each += 0.1 * torch.randn_like(each)
-    model.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(fetch(OWL)).save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_bytes((fetch(OWL) / "preprocessor_config.json").read_bytes())
-    return model.eval()
 
 
 def test_owlv2_through_the_build_matches_the_library_and_tensorrt_builds_it(tiny_bundle, tmp_path, astronaut, coffee):

@@ -8,7 +8,9 @@ import pytest
 from PIL import Image
 
 from box_kernels import sigmoid
-from export import fit_scores, score_weights
+from export import calibrate, fit_scores, score_weights
+from export.checkpoints import fetch, weights_digest
+from export.options import OWL
 from export.scoring.regression import Aims, Sample, fit_stage
 from runtime import Engine, InputError
 from runtime.bundle import Bundle, ScoreWeights
@@ -30,6 +32,15 @@ def test_the_default_models_have_shipped_weights_and_another_detector_does_not_g
     chosen = origins(score_weights.choose_score_weights(presets, parts, {}, built.manifest.score_weights))
     assert chosen["balanced.trained"] == chosen["balanced.trained.detector"] == "unfitted"
     assert chosen["fast.trained"] == chosen["rpn.trained"] == "shipped" and "fit_scores.py" in caplog.text
+
+
+def test_the_open_detector_without_its_adapters_has_shipped_weights_of_its_own(bundle):
+    built = Bundle.open(bundle)
+    presets, plain = [choose_preset(built, name) for name in built.manifest.presets], weights_digest([fetch(OWL)])
+    parts = built.parts | {"owl": msgspec.structs.replace(built.part("owl"), weights=plain)}
+    chosen = score_weights.choose_score_weights(presets, parts, {}, built.manifest.score_weights)
+    assert set(origins(chosen).values()) == {"shipped"} and plain in json.loads(calibrate.SHIPPED.read_text())
+    assert chosen["fast.untrained"].named != built.score_weights("fast.untrained").named
 
 
 def test_a_users_weights_stay_until_their_model_is_replaced(built, build_tiny, tmp_path):

@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
-from export.models.rpn import HEAD_FORMAT, RpnHead
+from export.models.rpn import RpnHead
+from export.records import HEAD_FILE
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -39,7 +40,7 @@ def outputs(head):
     }
 
 
-@pytest.mark.parametrize("version", range(1, HEAD_FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, HEAD_FILE.format + 1))
 def test_a_stored_head_gives_its_stored_outputs(version, tmp_path):
     head = seeded_head(version, tmp_path)
     assert head.classes == ["nut", "bolt"]

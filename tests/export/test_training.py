@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 from PIL import Image
@@ -8,31 +6,15 @@ from export import train_rpn
 from export.checkpoints import fetch
 from export.models.backbone import Backbone, load_clip
 from export.models.layers import overlaps
-from export.models.rpn import RpnHead, read_record
+from export.models.rpn import RpnHead
 from export.options import CLIP, HEAD, BuildOptions
+from export.records import HEAD_FILE
 from export.spec import stretched
 from export.training import loop
 from export.training.teacher import add_teacher_boxes
 from export.training.views import Views
-from runtime.datasets.coco import CocoSet, xywh
-from tests.support.checks import CAT, CUP
-
-
-@pytest.fixture
-def folder(tmp_path, cat, coffee):
-    (tmp_path / "images").mkdir()
-    for name, photo in (("cat", cat), ("cup", coffee)):
-        Image.fromarray(photo).save(tmp_path / f"images/{name}.png")
-    labels = {
-        "images": [{"id": 1, "file_name": "cat.png"}, {"id": 2, "file_name": "cup.png"}],
-        "categories": [{"id": 7, "name": "cat"}, {"id": 9, "name": "cup"}, {"id": 11, "name": "spoon"}],
-        "annotations": [
-            {"image_id": 1, "category_id": 7, "bbox": xywh(CAT)},
-            {"image_id": 2, "category_id": 9, "bbox": xywh(CUP)},
-        ],
-    }
-    (tmp_path / "instances.json").write_text(json.dumps(labels))
-    return tmp_path
+from runtime.datasets.coco import CocoSet
+from tests.support.checks import CUP
 
 
 def test_training_learns_and_resumes(folder, coffee, monkeypatch):
@@ -51,7 +33,7 @@ def test_training_learns_and_resumes(folder, coffee, monkeypatch):
         train_rpn.main(folder, folder / "head.safetensors", epochs=40, batch=2)
     train_rpn.main(folder, folder / "head.safetensors", epochs=40, batch=2)
     assert steps == [*range(13), *range(10, 40)] and not list(folder.glob("*.checkpoint"))
-    record, head = read_record(folder / "head.safetensors"), RpnHead.load(folder / "head.safetensors")
+    record, head = HEAD_FILE.record(folder / "head.safetensors"), RpnHead.load(folder / "head.safetensors")
     assert (record["classes"], record["trained_on"]) == (["cat", "cup", "spoon"], ["cat", "cup"])
     backbone = Backbone(load_clip(str(fetch(CLIP))).visual)
     boxes, _ = head.propose(head(backbone(stretched(Image.fromarray(coffee), (448, 320))[None])))
@@ -65,6 +47,6 @@ def test_the_teacher_adds_only_what_the_labels_lack(folder):
 
 
 def test_the_shipped_head_is_small_and_names_its_images():
-    record = read_record(HEAD)
+    record = HEAD_FILE.record(HEAD)
     assert HEAD.stat().st_size <= 10**7 and len(record["classes"]) == 80
     assert record["held_out"] and not set(record["held_out"]) & set(record["trained_on"])

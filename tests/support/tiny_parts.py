@@ -12,7 +12,7 @@ from PIL import Image
 
 from export.checkpoints import weights_digest
 from export.models.regions import Match
-from export.models.rpn import read_record
+from export.records import HEAD_FILE
 from export.spec import SOURCE_OUTPUTS, GraphSpec, PartSpec, canvases
 from runtime.bundle import settings
 from runtime.bundle.shapes import CHUNK, REGIONS
@@ -112,7 +112,7 @@ def clip_part(clip, background):
 
 
 def rpn_part(clip, head, size, background):
-    record = read_record(head)
+    record = HEAD_FILE.record(head)
     module = tiny.Source(_seed(head), 3, len(record["classes"]))
     graphs = _region_graphs(clip, module, (*SOURCE_OUTPUTS, "proposals", *_CELLS), "rpn", "", size, background)
     seen = record["trained_on"] + record["held_out"]
@@ -170,9 +170,10 @@ def grounding_part(folder, size):
     return PartSpec(graphs, settings.GroundingSettings(24), {"tokenizer.json": tiny.tokenizer().to_str().encode()})
 
 
-def owl_part(folder, names, _):
+def owl_part(files, names, *_):
     from export.models.owl import OwlMatch
 
+    folder = files[0]
     text, tower, files = _text("owl_text", folder, 24, latin_only=True)
     image, outputs, graphs = tiny.OwlImage(_seed(folder), _SIDE), ("owl_boxes", "owl_embeddings", "owl_biases"), [text]
 

@@ -10,7 +10,7 @@ from runtime.pipeline.stage import Evidence, Formula, ScoredStage
 
 _SAME_OBJECT = 0.5
 _OVERLAPPING = 0.6  # of the smaller box
-_BEHIND = ("behind the best", "behind a neighbour")
+BEHIND = ("behind the best", "behind a neighbour")
 
 
 class Source(Struct, frozen=True):
@@ -55,7 +55,7 @@ class Join(ScoredStage, frozen=True, kw_only=True):
             }
             boxed = [name for name, each in own.items() if each.box_weight]
             weights = {name: (name in boxed) / len(boxed) for name in own}
-            weights |= dict.fromkeys(_BEHIND, 0.0)
+            weights |= dict.fromkeys(BEHIND, 0.0)
             parts = tuple(dict.fromkeys(each.part for each in own.values()))
             formulas[f"{self.name}.{kind}"] = Formula(weights, parts, kind == "trained")
             for name, each in own.items():
@@ -91,7 +91,7 @@ class Join(ScoredStage, frozen=True, kw_only=True):
 def behind(found: Candidates, odds: np.ndarray) -> dict[str, np.ndarray]:
     """A box that trails another of its class is often a part of that object, or a looser box around it."""
     best, neighbour = deficits(found.boxes, odds, found.rows, _OVERLAPPING)
-    return dict(zip(_BEHIND, (best, np.minimum(neighbour, 1)), strict=True))
+    return dict(zip(BEHIND, (best, np.minimum(neighbour, 1)), strict=True))
 
 
 def _views(found: Candidates, others: np.ndarray, own: Candidates) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

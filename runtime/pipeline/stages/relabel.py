@@ -9,6 +9,7 @@ from runtime.media.picture import Layout
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.frame import Frame
 from runtime.pipeline.stage import Evidence, Formula, ScoredStage
+from runtime.pipeline.stages.join import BEHIND, behind
 
 _ENCODE = Plan((Step("crop_image"),), ("pixels",), ("crop_embedding",))
 _SAME_OBJECT = 0.7
@@ -33,7 +34,8 @@ class Relabel(ScoredStage, frozen=True, kw_only=True):
     """Rescores the best `labels` untrained candidates of each of the best `crops` objects.
 
     Trained classes already have a better judge, and an object under `floor` could not rise far enough to matter. The
-    features are the logit so far, the labeller's logit, and how far that is behind the crop's best label.
+    features are the logit so far, the labeller's logit, how far that is behind the crop's best label, and how far the
+    box trails others of its class, since a part of an object looks like the object in a crop.
     """
 
     crops: int = 8
@@ -48,7 +50,11 @@ class Relabel(ScoredStage, frozen=True, kw_only=True):
 
     @property
     def formulas(self) -> dict[str, Formula]:
-        formulas = {"crops": Formula({"before": 1, "crop": 0, LEAD: 0.3}, ("crops",), trained=False)}
+        formulas = {
+            "crops": Formula(
+                {"before": 1, "crop": 0, LEAD: 0.3} | dict.fromkeys(BEHIND, 0.0), ("crops",), trained=False
+            )
+        }
         return formulas if self.veto else formulas | {"crops.before": Formula({"before": 1}, ("crops",), False, True)}
 
     def evidence(self, frame: Frame, *inputs: Candidates) -> Evidence:
@@ -70,6 +76,6 @@ class Relabel(ScoredStage, frozen=True, kw_only=True):
         crop, lead = np.zeros((2, len(found.rows)), np.float32)
         crop[chosen], lead[chosen] = logits, logits - top[which]
         applies = np.isin(np.arange(len(crop)), chosen)
-        return Evidence(
-            found, {"before": logit(found.scores), "crop": crop, LEAD: lead}, dict.fromkeys(self.formulas, applies)
-        )
+        before = logit(found.scores)
+        features = {"before": before, "crop": crop, LEAD: lead} | behind(found, before)
+        return Evidence(found, features, dict.fromkeys(self.formulas, applies))

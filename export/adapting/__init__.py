@@ -1,0 +1,1 @@
+"""Trains the open detector's adapters."""
