@@ -30,13 +30,14 @@ from runtime.pipeline.stages import Join, Regions
 
 # The promises on other images are 2% of absent classes, and a precision of 0.6 for `fast` and 0.65 for the others.
 # Untrained classes get the whole 2%, since most absent classes of a fitting set are close kin of the present ones.
+# Adapters have learnt which of the fitting sets' classes are absent, so those fire less than a user's classes would.
+# The last aim prevents that: it is what the plain open detector gives on COCO photos with some of LVIS's labels.
 AIMS = {
     "trained": Aims(precision=0.67, firing=0.015),
-    "untrained": Aims(precision=0.5, firing=0.02),
+    "untrained": Aims(precision=0.5, firing=0.02, unboxed=0.035),
     "trained alone": Aims(precision=0.75),
-    "untrained alone": Aims(precision=0.75, firing=0.007),
+    "untrained alone": Aims(precision=0.75, firing=0.007, unboxed=0.012),
 }
-_FAST_AIMS = AIMS | {"trained": Aims(precision=0.61, firing=0.015)}
 
 
 class FittingSet(NamedTuple):
@@ -72,7 +73,7 @@ def fit_preset(engine: Engine, sets: Sequence[FittingSet]) -> dict[str, ScoreWei
                 else:
                     own[stage.writes] = stage(frame, *inputs)
         if fit and isinstance(stage, ScoredStage):
-            weights = fit_stage(stage.formulas, samples, _FAST_AIMS if engine.preset.name == "fast" else AIMS)
+            weights = fit_stage(stage.formulas, samples, AIMS)
             fitted |= {name: _record(engine.bundle, stage.formulas[name].parts, each) for name, each in weights.items()}
             weights = {name: engine.bundle.score_weights(name).named for name in stage.formulas} | weights
             for own, sample in zip(written, samples, strict=True):

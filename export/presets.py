@@ -24,7 +24,7 @@ from runtime.pipeline.stages.join import Source
 from runtime.pipeline.stages.resolve import Judges
 
 _DUCE_TEMPLATES = ("this is a photo of a {}",)
-_OWL = Source("owl", floor=-6, box_weight=0.4, alone=True)
+_OWL = Source("owl", floor=-6, box_weight=1.2, alone=True)
 _DETECTOR = Source("detector", floor=-4, box_weight=1, classes="trained", alone=True)
 _CLIP = Source("clip", floor=-10, classes="untrained", sharp_from=1 / 3, neutral=-3)
 _JOINED_IOU = 0.65

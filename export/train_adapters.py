@@ -26,9 +26,9 @@ from runtime import Engine, OvdetError
 
 log = logging.getLogger("ovdet")
 
-# Grids are shares of the checkpoint's square, which for B/32 has 576 patches. The graphs get the largest ones that
-# their presets' speed allows. Training takes turns on a wider range, each for a share of the steps.
-_GRAPHS = {"owl_small": 255 / 576, "owl_medium": 300 / 576, "owl_large": 1.0}
+# Grids are shares of the checkpoint's square, which for B/32 has 576 patches. Training takes turns on
+# three, each for a share of the steps, and what it learns carries over to the graphs' grids.
+_GRAPHS = {"owl_small": 255 / 576, "owl_medium": 414 / 576, "owl_large": 1.0}
 _TURNS = {272 / 576: 0.68, 374 / 576: 0.26, 1.0: 0.06}
 _EPOCHS = 6
 

@@ -140,8 +140,8 @@ def load_image_tower(folder: Path) -> OwlImage:
 
 
 def owl_part(weights: Sequence[Path], graphs: Sequence[str], zoom: float, seen: list[str]) -> PartSpec:
-    """`weights` are the checkpoint's folder and any adapters. `graphs` names the image graphs to make, and `zoom` scales
-    the sides of their grids. `seen` are the stems of the public photos that shaped the weights or the scores.
+    """`weights` are the checkpoint's folder and any adapters. `graphs` names the image graphs to make, and `zoom`
+    scales the sides of their grids. `seen` names the public photos that shaped the weights or the scores.
     """
     folder, *adapters = weights
     detector = load_pretrained(AutoModelForZeroShotObjectDetection, folder)

@@ -22,10 +22,11 @@ _ROUNDS = 8
 
 
 class Aims(NamedTuple):
-    """What the default threshold must give on the fitting images. The stricter aim decides."""
+    """What the default threshold must give on the fitting images. The strictest aim decides."""
 
     precision: float  # at IoU 0.5; for untrained classes, among the classes that an image holds
     firing: float = 1.0  # the share of absent classes that give a box
+    unboxed: float = 1.0  # the same, of the classes that have no box in a partly labelled image
 
 
 class Sample(NamedTuple):
@@ -105,7 +106,8 @@ def _regress(name: str, formula: Formula, samples: Sequence[Sample]) -> dict[str
 
 def _shift(samples: Sequence[Sample], weights: Weights, trained: bool, aims: Aims) -> float:
     """What to add to the logits so that the default threshold just meets the aims."""
-    odds, right, absent = [], [], []
+    odds, right = [], []
+    asked: dict[bool, list[float]] = {False: [], True: []}  # each unboxed class's best logit, by `partial`
     for sample in samples:
         judged = _judge(sample, weights)
         counted = judged.present | (trained and not sample.partial)
@@ -116,12 +118,13 @@ def _shift(samples: Sequence[Sample], weights: Weights, trained: bool, aims: Aim
             judged = _judge(sample._replace(evidence=sample.evidence._replace(features=features)), weights)
         best = np.full(len(sample.classes), -30.0)
         np.maximum.at(best, sample.evidence.found.rows[judged.kept], judged.odds)
-        asked = (sample.classes == trained) & ~np.isin(np.arange(len(best)), sample.image.class_ids)
-        absent.append(best[asked & (not sample.partial)])
-    ranked, firing = np.concatenate(odds), np.concatenate(absent)
+        unboxed = (sample.classes == trained) & ~np.isin(np.arange(len(best)), sample.image.class_ids)
+        asked[sample.partial] += best[unboxed].tolist()
+    ranked = np.concatenate(odds)
     order = np.argsort(-ranked)
     precision = np.cumsum(np.concatenate(right)[order]) / np.arange(1, len(order) + 1)
     lowest = ranked[order[np.flatnonzero(precision >= aims.precision).max(initial=0)]]
-    if len(firing):
-        lowest = max(lowest, np.quantile(firing, 1 - aims.firing))
+    for partial, share in ((False, aims.firing), (True, aims.unboxed)):
+        if asked[partial]:
+            lowest = max(lowest, np.quantile(asked[partial], 1 - share))
     return float(logit(np.array(THRESHOLD)) - lowest)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
 from safetensors.torch import load_file
 from torchvision.ops import box_convert
 
@@ -13,7 +12,6 @@ from export.checkpoints import fetch, load_pretrained, pixel_statistics
 from export.models.adapters import merge
 from export.models.owl import OwlImage, OwlText, load_image_tower
 from export.options import ADAPTERS, OWL
-from export.spec import stretched
 from runtime import Engine
 from runtime.bundle import Bundle
 from runtime.bundle.settings import OwlSettings
@@ -51,7 +49,7 @@ def sentences(folder, settings):
 def library(model, folder, settings, photo):
     """transformers' outputs for NAMES, with the photo stretched over the whole square."""
     (mean, std), side = map(torch.tensor, pixel_statistics(folder)), settings.side * settings.patch
-    pixels = (stretched(Image.fromarray(photo), (side, side)) / 255 - mean) / std
+    pixels = (torch.tensor(resample(photo, (side, side))) / 255 - mean) / std
     output = model(**sentences(folder, settings), pixel_values=pixels.permute(2, 0, 1)[None])
     return box_convert(output.pred_boxes[0], "cxcywh", "xyxy"), output.logits[0], output.text_embeds[0]
 

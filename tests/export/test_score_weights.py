@@ -117,9 +117,10 @@ def test_the_regression_finds_the_true_weights_and_meets_the_aim_on_other_images
     assert right.mean() == pytest.approx(precision, abs=0.05)
 
 
-def test_the_aim_for_absent_classes_can_be_the_stricter_one():
-    samples = synthetic(0, 150)
-    kept = kept_by(fit_stage(FORMULAS, samples, {"trained": Aims(0.3, firing=0.05)}), samples)
+@pytest.mark.parametrize("aim", ["firing", "unboxed"])
+def test_an_aim_for_absent_classes_can_be_the_strictest(aim):
+    samples = [each._replace(partial=aim == "unboxed") for each in synthetic(0, 150)]
+    kept = kept_by(fit_stage(FORMULAS, samples, {"trained": Aims(0.3, **{aim: 0.05})}), samples)
     absent = [np.setdiff1d(range(6), each.image.class_ids) for each in samples]
     fired = np.concatenate([np.isin(own, found.rows) for own, found in zip(absent, kept, strict=True)])
     assert fired.mean() == pytest.approx(0.05, abs=0.01)

@@ -36,8 +36,8 @@ def test_parts_nest_within_their_parents(engines, astronaut):
 def test_a_small_parent_gets_a_close_up(engines, astronaut):
     wall = Image.new("RGB", (2400, 1800), "grey")
     wall.paste(Image.fromarray(astronaut).resize((300, 300)), (1500, 600))
-    assert "eye" not in engines["balanced"].detect(wall, ["person", "eye"]).labels
-    assert "eye" in engines["balanced"].detect(wall, ["person", "eye"], inside={"eye": "person"}).labels
+    assert "eye" not in engines["balanced"].detect(wall, ["person", "eye"], 0.12).labels
+    assert "eye" in engines["balanced"].detect(wall, ["person", "eye"], 0.12, inside={"eye": "person"}).labels
 
 
 @pytest.mark.parametrize(

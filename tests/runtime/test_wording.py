@@ -90,9 +90,9 @@ def test_what_is_searched_on_a_users_behalf(engine):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_wrong_colour_finds_nothing(engines, preset, astronaut):
-    assert_finds(engines[preset].detect(astronaut, "orange space suit"), "orange space suit", PERSON, 0.4)
+    assert_finds(engines[preset].detect(astronaut, "orange space suit", 0.15), "orange space suit", PERSON, 0.4)
     for wrong in ("green space suit", "purple space suit"):
-        assert len(engines[preset].detect(astronaut, wrong)) == 0
+        assert len(engines[preset].detect(astronaut, wrong, 0.15)) == 0
 
 
 def test_the_colours_of_pixels():
