@@ -56,7 +56,7 @@ def main(
     course = gather(data or [], unlabelled or [], check or [], holdout, set(HEAD_FILE.record(HEAD)["trained_on"]))
     with Engine(bundle, "accurate") as engine:
         folder, *start = files = open_detector_files(BuildOptions.from_record(engine.bundle.manifest.options))
-        if weights_digest(files) != engine.bundle.part("owl").weights:
+        if (weights := weights_digest(files)) != engine.bundle.part("owl").weights:
             raise typer.BadParameter("its open detector's weights have changed. Build it again.", param_hint="--bundle")
         teacher = Teacher(engine)
         classes = course.classes | {name: [name] for name in teacher.trained if name not in course.classes}
@@ -67,9 +67,9 @@ def main(
     steps = steps or math.ceil(_EPOCHS * len(course.photos) / VIEWS_A_STEP)
     earlier = [stem for file in start for stem in ADAPTERS_FILE.record(file)["trained_on"]]
     record = {
-        "checkpoint": weights_digest([folder]),
+        "checkpoint": teacher.settings.text.model,  # the digest of the weights without adapters
         "grids": _GRAPHS,
-        "settings": {"start": weights_digest(files), "steps": steps, "prune": prune, "words": len(words), "seed": seed},
+        "settings": {"start": weights, "steps": steps, "prune": prune, "words": len(words), "seed": seed},
         "trained_on": sorted({each.image.path.stem for each in course.photos}.union(earlier)),
     }
     grids = [(round(share * teacher.settings.side**2), turns) for share, turns in _TURNS.items()]

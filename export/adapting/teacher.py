@@ -1,6 +1,5 @@
 """What `accurate`'s models see in each training photo. These labels are a model's, and are kept in the cache."""
 
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +20,7 @@ from runtime.cache import cache_folder
 from runtime.fitting.samples import see
 from runtime.media.images import read_image
 from runtime.media.streaming import overlapped
+from runtime.media.writing import replacing
 from runtime.pipeline.frame import Frame
 from runtime.pipeline.stages import Detector
 from runtime.vocabulary.prompts import clean
@@ -73,9 +73,9 @@ class Teacher:
             unboxed = ~np.isin(ids, list(photo.complete))
             file = folder / f"{checksum(photo.image.path)}-{int(unboxed.any())}.npz"
             if not file.exists():
-                partial = folder / f"{threading.get_ident()}.partial.npz"
-                np.savez(partial, *self._look(photo.image.path, words, bool(unboxed.any())))
-                partial.replace(file)
+                arrays = self._look(photo.image.path, words, bool(unboxed.any()))
+                with replacing(file) as written:
+                    np.savez(written, *arrays)
             with np.load(file) as stored:
                 boxes, embeddings, *detected = stored.values()
             if detected:
@@ -94,6 +94,12 @@ class Teacher:
                 found = Detector(floor=_POSSIBLE)(frame)
                 arrays += [found.boxes, found.scores, self._vocabulary.ids[found.rows]]
         return arrays
+
+
+def pair_up(gain: np.ndarray) -> np.ndarray:
+    """The rows and columns (2, P) of the one-to-one pairs with the most gain in all, less those that gain nothing."""
+    pairs = np.array(linear_sum_assignment(gain, maximize=True))
+    return pairs[:, gain[pairs[0], pairs[1]] > 0]
 
 
 def _completed(
@@ -122,9 +128,7 @@ def _both_ways(frame: Frame, words: np.ndarray) -> Objects:
         views.append(objects.take(kept))
         scores.append(best[kept])
     overlap = pairwise_iou(views[0].boxes, views[1].boxes)
-    gain = (overlap > _SAME_OBJECT) * overlap**2 * np.sqrt(np.outer(*scores))
-    pairs = np.array(linear_sum_assignment(gain, maximize=True))
-    pairs = pairs[:, gain[pairs[0], pairs[1]] > 0]
+    pairs = pair_up((overlap > _SAME_OBJECT) * overlap**2 * np.sqrt(np.outer(*scores)))
     say = np.stack([own[index] for own, index in zip(scores, pairs, strict=True)])
     paired = [view.take(index) for view, index in zip(views, pairs, strict=True)]
     parts = [Objects(*(np.einsum("vk,vkd->kd", say / say.sum(0), np.stack(n)) for n in zip(*paired, strict=True)))]

@@ -14,10 +14,12 @@ from runtime.datasets.evaluation import average_precision, most
 from runtime.media.images import read_image
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.patches import cut_patches
+from runtime.pipeline.stages import Consolidate
 from runtime.results.detections import Detections
 
 Network = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]  # as OwlImage, with a batch in front
 _BATCH, _PAIRS = 4, 600
+_MERGING = Consolidate()  # as in `fast`
 
 
 @torch.no_grad()
@@ -32,9 +34,8 @@ def held_out_ap(network: Network, labelled: CocoSet, words: np.ndarray, settings
             boxes, embeddings, biases = (each[: patches.used].cpu().numpy() for each in own)
             boxes = (boxes * patches.extent).clip(0, np.array(picture.size * 2, np.float32))
             found = Candidates.best_pairs(boxes, embeddings @ words.T + biases, rows, _PAIRS)
-            found = found.merged(bcc(found.boxes, sigmoid(found.scores), found.rows, iou=0.6, nested=0.7)).best(
-                most(labelled)
-            )
+            clusters = bcc(found.boxes, sigmoid(found.scores), found.rows, iou=_MERGING.iou, nested=_MERGING.nested)
+            found = found.merged(clusters).best(most(labelled))
             labels = [names[row] for row in found.rows]
             results.append(Detections(found.boxes, found.scores, found.rows, labels, picture.size))
     return average_precision(labelled, results)["AP"]

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageEnhance
-from scipy.optimize import linear_sum_assignment
 
 from box_kernels import pairwise_iou, sigmoid
-from export.adapting.teacher import Lesson
+from export.adapting.teacher import Lesson, pair_up
 from export.training.scenes import Framing, Scenes
 from runtime.bundle.settings import OwlSettings
 from runtime.media.images import Picture
@@ -98,8 +97,7 @@ def _targets(lesson: Lesson, words: np.ndarray) -> Targets:
     logits = objects.logits(words)
     overlap = pairwise_iou(image.boxes, objects.boxes)
     gain = (overlap > 0.5) * overlap * np.sqrt(sigmoid(logits[:, image.class_ids].T)) * ~image.crowd[:, None]
-    pairs = np.array(linear_sum_assignment(gain, maximize=True))
-    labelled, twins = pairs[:, gain[pairs[0], pairs[1]] > 0]
+    labelled, twins = pair_up(gain)
     best = logits.max(1)
     lift = (_TRUE_LOGIT - best[twins]).clip(0, _MOST_LIFT)
     objects.embeddings[twins, -1] += lift

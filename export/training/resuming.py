@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from runtime.bundle import digest
+from runtime.media.writing import replacing
 
 
 def checkpoint_path(out: Path, record: object) -> Path:
@@ -17,9 +18,8 @@ def checkpoint_path(out: Path, record: object) -> Path:
 
 def save_checkpoint(path: Path, state: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
     """`state` holds modules and optimizers, and `progress` plain values and tensors."""
-    partial = path.with_suffix(".partial")
-    torch.save({"progress": progress} | {name: each.state_dict() for name, each in state.items()}, partial)
-    partial.replace(path)
+    with replacing(path) as file:
+        torch.save({"progress": progress} | {name: each.state_dict() for name, each in state.items()}, file)
 
 
 def resume(path: Path, state: Mapping[str, Any]) -> dict[str, Any]:
