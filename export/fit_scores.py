@@ -20,12 +20,13 @@ from export.scoring.probes import fit_people, typical_region
 from export.scoring.regression import Aims, Sample, fit_stage
 from runtime import Engine, Vocabulary
 from runtime.bundle import Bundle, ScoreWeights
+from runtime.bundle.settings import OwlSettings
 from runtime.datasets.coco import CocoSet, LabelledImage
 from runtime.datasets.reading import read_dataset
 from runtime.media.images import read_image
 from runtime.pipeline.candidates import Candidates
 from runtime.pipeline.frame import Frame
-from runtime.pipeline.stage import ScoredStage
+from runtime.pipeline.stage import Formula, ScoredStage
 from runtime.pipeline.stages import Join, Regions
 
 # The promises on other images are 2% of absent classes, and a precision of 0.6 for `fast` and 0.65 for the others.
@@ -55,6 +56,7 @@ def fit_preset(engine: Engine, sets: Sequence[FittingSet]) -> dict[str, ScoreWei
     """Run the preset one stage at a time over all images, and fit each scored stage before the next one reads it."""
     stages = engine.preset.stages
     fitted: dict[str, ScoreWeights] = {}
+    earlier: list[Formula] = []
     fits = [isinstance(each, ScoredStage) and not (isinstance(each, Regions) and each.besides) for each in stages]
     judge = next((each.judge for each in stages if isinstance(each, Join)), "rpn")
     vocabularies = [engine.vocabulary(each.labelled.classes) for each in sets]
@@ -74,11 +76,27 @@ def fit_preset(engine: Engine, sets: Sequence[FittingSet]) -> dict[str, ScoreWei
                     own[stage.writes] = stage(frame, *inputs)
         if fit and isinstance(stage, ScoredStage):
             weights = fit_stage(stage.formulas, samples, AIMS)
-            fitted |= {name: _record(engine.bundle, stage.formulas[name].parts, each) for name, each in weights.items()}
+            for name, each in weights.items():
+                fitted[name] = _record(engine.bundle, _depends_on(stage.formulas[name], earlier), each)
+            earlier += stage.formulas.values()
             weights = {name: engine.bundle.score_weights(name).named for name in stage.formulas} | weights
             for own, sample in zip(written, samples, strict=True):
                 own[stage.writes] = sample.evidence.scored(weights)
     return fitted
+
+
+def _depends_on(formula: Formula, earlier: Sequence[Formula]) -> list[str]:
+    """The formula's own parts, and those behind the scores that earlier stages gave the same classes."""
+    return [part for each in (formula, *earlier) if each.trained == formula.trained for part in each.parts]
+
+
+def adapted_on(bundle: Bundle) -> set[str]:
+    """The names of the photos that trained the adapters which were merged into the bundle's open detector, if any."""
+    adapters = BuildOptions.from_record(bundle.manifest.options).adapters
+    if not adapters or "owl" not in bundle.parts:
+        return set()
+    merged = bundle.part("owl").weights != bundle.settings("owl", OwlSettings).text.model
+    return set(ADAPTERS_FILE.record(adapters)["trained_on"] if merged else ())
 
 
 def _by_row(image: LabelledImage, vocabulary: Vocabulary) -> LabelledImage:
@@ -119,12 +137,11 @@ def main(
     head: Annotated[Path, typer.Option(help="The bundle's head.")] = HEAD,
 ) -> None:
     built, record = Bundle.open(bundle), HEAD_FILE.record(head)
-    adapters = BuildOptions.from_record(built.manifest.options).adapters
-    adapted_on = set(ADAPTERS_FILE.record(adapters)["trained_on"] if adapters else ())
+    adapted = adapted_on(built)
     sets: list[FittingSet] = []
     for path in [data, *(more or []), *(partial or [])]:
         # The head was not taught the further sets' classes, so it may have seen their photos.
-        labelled, left_out = read_dataset(path, split="val"), adapted_on.union(() if sets else record["trained_on"])
+        labelled, left_out = read_dataset(path, split="val"), adapted.union(() if sets else record["trained_on"])
         if not (fresh := [each for each in labelled.images if each.path.stem not in left_out]):
             raise typer.BadParameter(f"all photos of {path} trained the head or the adapters. Train with --holdout.")
         sets.append(FittingSet(replace(labelled, images=fresh[:images]), path in (partial or [])))

@@ -10,6 +10,7 @@ from runtime.errors import InputError
 HEAD = Path(__file__).parent / "assets" / "rpn.safetensors"
 ADAPTERS = HEAD.with_name("adapters.safetensors")
 CLIP = "timm/resnet50_clip.openai"
+DETR = "facebook/detr-resnet-50"
 OWL = "google/owlvit-base-patch32"
 SIZE = 640
 _PATHS = ("head", "adapters", "detector_classes", "calibration")
@@ -29,7 +30,7 @@ class BuildOptions:
     masks: bool = True
     head: Path = HEAD
     clip: str = CLIP
-    detector: str = "facebook/detr-resnet-50"
+    detector: str = DETR
     detector_classes: Path | None = None
     open_detector: str = OWL
     adapters: Path | Literal[False] = ADAPTERS

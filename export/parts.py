@@ -99,12 +99,12 @@ def _rpn(options: BuildOptions, _: set[str]) -> Source:
     return Source(options.clip, [clip, options.head], rpn_part, arguments, options.size)
 
 
-def _detector(options: BuildOptions, _: set[str]) -> Source:
+def _detector(options: BuildOptions, graphs: set[str]) -> Source:
     name, _equals, given = options.detector.partition("=")
     if name not in RCNN_NAMES:
         if options.detector_classes:
             raise InputError(f"--detector-classes is for an R-CNN: one of {', '.join(RCNN_NAMES)}.")
-        return _checkpoint(options.detector, detr_part, options.size)
+        return _checkpoint(options.detector, detr_part, options.size, "detector_large_landscape" in graphs)
     file = Path(given).expanduser() if given else None
     if options.detector_classes and not file:
         raise InputError(f"--detector-classes names the classes of your own weights: --detector {name}=FILE.")

@@ -1,6 +1,8 @@
 """The presets that a build writes into a bundle's manifest."""
 
-from export.options import BuildOptions
+from msgspec.structs import replace
+
+from export.options import DETR, BuildOptions
 from runtime.pipeline.presets import Preset
 from runtime.pipeline.stages import (
     AnyStage,
@@ -44,9 +46,11 @@ def make_presets(options: BuildOptions, parts: set[str]) -> dict[str, Preset]:
         Resolve(reads=("objects", "owl")),
         Fitted(reads=("resolved",)),
     )
+    # A second look adds more at another scale. A user's detector may know only one scale, so it keeps its canvas.
+    canvas = "detector_large" if options.detector == DETR else "detector"
     mirrored: dict[AnyStage, Source] = {
-        Owl(graph="owl_large", mirrored=True, writes="owl mirrored"): Source("owl", -6, _OWL.box_weight),
-        Detector(mirrored=True, writes="detector mirrored"): Source("detector", -4, _DETECTOR.box_weight, "trained"),
+        Owl(graph="owl_medium", mirrored=True, writes="owl mirrored"): replace(_OWL, alone=False),
+        Detector(graph=canvas, mirrored=True, writes="detector mirrored"): replace(_DETECTOR, alone=False),
     }
     balanced = *_joined("balanced", "owl_medium", {}, []), _resolve("objects"), Fitted(reads=("resolved",))
     grounding = [Grounding(reads=("joined",))] * ("grounding" in parts)

@@ -15,7 +15,8 @@ from export.spec import SOURCE_OUTPUTS, GraphSpec, PartSpec, canvases, feed_pixe
 from runtime.bundle.settings import SourceSettings
 from runtime.errors import InputError
 
-_ZOOM = 1.1  # DETR was trained on larger pictures than CLIP, and has no level finer than stride 32
+# Each canvas against --size. DETR was trained on larger pictures than CLIP, and has no level finer than stride 32.
+_ZOOMS = {"detector": 1.1, "detector_large": 1.4}
 
 
 class DetrSource(nn.Module):
@@ -52,7 +53,8 @@ def trained_names(labels: dict[int, str]) -> dict[int, str]:
     return {index: name for index, name in sorted(labels.items()) if name.strip() not in ("N/A", "")}
 
 
-def detr_part(folder: Path, size: int) -> PartSpec:
+def detr_part(folder: Path, size: int, large: bool) -> PartSpec:
+    """`large` adds the graphs for a second, larger canvas."""
     model = load_pretrained(AutoModelForObjectDetection, folder)
     names = trained_names(model.config.id2label)
     if all(name.startswith("LABEL_") for name in names.values()):
@@ -60,7 +62,7 @@ def detr_part(folder: Path, size: int) -> PartSpec:
     module = DetrSource(model, Normalize(*pixel_statistics(folder)), list(names)).eval()
     graphs = [
         GraphSpec(
-            f"detector_{side}",
+            f"{prefix}_{side}",
             module,
             partial(feed_pixels, canvas),
             SOURCE_OUTPUTS,
@@ -70,6 +72,7 @@ def detr_part(folder: Path, size: int) -> PartSpec:
             # Boxes are read from where attention falls, so rounding queries and keys moves them.
             unquantized=r"decoder.*attn|[qk]_proj|classifier|predictor|bbox|score",
         )
-        for side, canvas in canvases(round(size * _ZOOM / 32) * 32).items()
+        for prefix in (_ZOOMS if large else ["detector"])
+        for side, canvas in canvases(round(size * _ZOOMS[prefix] / 32) * 32).items()
     ]
     return PartSpec(graphs, SourceSettings(list(names.values()), ("objectness",), SOURCE_OUTPUTS))

@@ -164,7 +164,7 @@ def test_a_users_own_detr_with_sigmoid_scores_and_300_queries(tmp_path, coffee):
         model.model.backbone(image, torch.ones(1, 256, 320))
     model.eval().save_pretrained(tmp_path)
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"do_normalize": False}))
-    part = detr_part(tmp_path, 320)
+    part = detr_part(tmp_path, 320, large=False)
     _, objectness, known = part.graphs[0].module(pixels)
     assert part.settings.classes == ["nut", "bolt"] and known.shape == (100, 2)
     expected = model(image).logits[0].sigmoid().amax(1).topk(100).values

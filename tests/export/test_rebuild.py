@@ -45,6 +45,16 @@ def test_an_option_replaces_only_the_parts_that_it_shapes(built, build_tiny):
     assert [name for name, part in again.parts.items() if part != built.part(name)] == ["detector"]
 
 
+def test_only_accurate_on_the_default_detector_gets_a_second_canvas(built, build_tiny, cat):
+    def detectors(bundle):
+        return {each for each in graphs_run(lambda: found_by(bundle, "accurate", cat)) if each.startswith("detector")}
+
+    assert len(built.part("detector").graphs) == 2
+    assert detectors(build_tiny(preset="accurate")) == {"detector_landscape", "detector_large_landscape"}
+    assert detectors(own := build_tiny(detector="mine/detr")) == {"detector_landscape"}
+    assert len(own.part("detector").graphs) == 2
+
+
 def test_a_part_that_is_linked_from_another_bundle_is_left_whole_there(built, tmp_path):
     files = sorted(built.folder.rglob("*"))
     copy = build(linked_copy(built.folder, tmp_path), detector="mine/detr")

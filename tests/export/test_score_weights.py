@@ -40,7 +40,7 @@ def test_the_open_detector_without_its_adapters_has_shipped_weights_of_its_own(b
     parts = built.parts | {"owl": msgspec.structs.replace(built.part("owl"), weights=plain)}
     chosen = score_weights.choose_score_weights(presets, parts, {}, built.manifest.score_weights)
     assert set(origins(chosen).values()) == {"shipped"} and plain in json.loads(calibrate.SHIPPED.read_text())
-    assert chosen["fast.untrained"].named != built.score_weights("fast.untrained").named
+    assert all(chosen[name].named != built.score_weights(name).named for name in ("fast.untrained", "crops"))
 
 
 def test_a_users_weights_stay_until_their_model_is_replaced(built, build_tiny, tmp_path):
@@ -74,15 +74,22 @@ def test_fit_scores_writes_what_a_build_takes_and_a_preset_uses(built, build_tin
     }
     (tmp_path / "set/instances.json").write_text(json.dumps(labels))
     out = tmp_path / "scores.json"
-    fit_scores.main(tmp_path / "set", out, preset=["balanced"], bundle=built.folder)
+    built = build_tiny(preset="accurate")
+    fit_scores.main(tmp_path / "set", out, preset=["balanced", "accurate"], bundle=built.folder)
     fit_scores.main(tmp_path / "set", out, preset=["rpn"], bundle=built.folder)
     fitted = score_weights.read_score_weights(out)
     assert {"balanced.trained", "balanced.untrained", "clip.people", "clip.typical_region"} <= fitted.keys()
     assert fitted["balanced.trained"].fitted_for == {name: built.part(name).weights for name in ("owl", "detector")}
+    assert fitted["crops"].fitted_for.keys() == {"crops", "owl", "clip"}, "the labeller rescores what these two gave"
     assert fitted["balanced.trained"].named["detector"] > 0 and len(fitted["clip.people"].vector) == 1024
     with Engine(built.folder) as before, Engine(build_tiny(scores=out).folder) as after:
         assert {after.bundle.score_weights(name).origin for name in fitted} == {"user"}
         assert after.detect(cat, names, 0).scores[0] != before.detect(cat, names, 0).scores[0]
+
+
+def test_the_adapters_photos_are_left_out_of_a_fit_only_if_the_bundle_has_the_adapters(bundle, built):
+    assert "clothes_099" in fit_scores.adapted_on(Bundle.open(bundle))
+    assert not fit_scores.adapted_on(built), "another open detector, built without --no-adapters"
 
 
 def synthetic(seed, count, classes=6):

@@ -119,11 +119,12 @@ def rpn_part(clip, head, size, background):
     return PartSpec(graphs, settings.SourceSettings(record["classes"], ("proposal", "objectness", "fit"), seen=seen))
 
 
-def detr_part(folder, size):
+def detr_part(folder, size, large):
     module = tiny.Source(_seed(folder), 1, len(DETECTOR_CLASSES))
     graphs = [
-        GraphSpec(f"detector_{side}", module, partial(_pixels, canvas), SOURCE_OUTPUTS)
-        for side, canvas in canvases(size).items()
+        GraphSpec(f"{prefix}_{side}", module, partial(_pixels, canvas), SOURCE_OUTPUTS)
+        for prefix, more in [("detector", 0)] + [("detector_large", 64)] * large
+        for side, canvas in canvases(size + more).items()
     ]
     return PartSpec(graphs, settings.SourceSettings(DETECTOR_CLASSES, ("objectness",), SOURCE_OUTPUTS))
 

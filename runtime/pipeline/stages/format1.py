@@ -43,7 +43,7 @@ class Mirror(Stage, frozen=True, kw_only=True):
         chosen = np.flatnonzero(found.trained & suited[found.rows] & np.array(everyday, bool))
         if len(chosen) == 0:
             return found
-        own, (boxes, probabilities) = found.take(chosen), detect(frame, mirrored=True)
+        own, (boxes, probabilities) = found.take(chosen), detect(frame, "detector", mirrored=True)
         overlap = pairwise_iou(own.boxes, boxes)
         support = (overlap > _SAME_OBJECT) * overlap * probabilities[:, own.rows].T
         twins, support = boxes[support.argmax(1)], support.max(1).clip(_NO_SUPPORT)
