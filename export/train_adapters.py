@@ -28,7 +28,6 @@ log = logging.getLogger("ovdet")
 
 # Grids are shares of the checkpoint's square, which for B/32 has 576 patches. Training takes turns on
 # three, each for a share of the steps, and what it learns carries over to the graphs' grids.
-_GRAPHS = {"owl_small": 255 / 576, "owl_medium": 414 / 576, "owl_large": 1.0}
 _TURNS = {272 / 576: 0.68, 374 / 576: 0.26, 1.0: 0.06}
 _EPOCHS = 6
 
@@ -68,7 +67,6 @@ def main(
     earlier = [stem for file in start for stem in ADAPTERS_FILE.record(file)["trained_on"]]
     record = {
         "checkpoint": teacher.settings.text.model,  # the digest of the weights without adapters
-        "grids": _GRAPHS,
         "settings": {"start": weights, "steps": steps, "prune": prune, "words": len(words), "seed": seed},
         "trained_on": sorted({each.image.path.stem for each in course.photos}.union(earlier)),
     }

@@ -1,7 +1,6 @@
 """What `accurate`'s models see in each training photo. These labels are a model's, and are kept in the cache."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +9,10 @@ from PIL import Image
 from scipy.optimize import linear_sum_assignment
 from tqdm import tqdm
 
-from box_kernels import logit, nms, pairwise_iou, sigmoid
+from box_kernels import logit, pairwise_iou, sigmoid
 from export.adapting.photos import Photo
 from export.training.scenes import LONGEST_SIDE
+from export.training.teacher import with_detections
 from runtime import Engine
 from runtime.bundle import checksum, digest
 from runtime.bundle.settings import OwlSettings, SourceSettings
@@ -28,7 +28,7 @@ from runtime.vocabulary.prompts import clean
 _OBJECTS = 112  # the best that are kept from a photo
 _CONSIDERED = 256  # from each view
 _SAME_OBJECT = 0.5
-_SURE, _POSSIBLE = 0.9, 0.5  # the closed-set detector's scores for an object, and for an area to ignore
+_POSSIBLE = 0.5  # the lowest score of the closed-set detector's that counts
 
 
 class Objects(NamedTuple):
@@ -79,8 +79,9 @@ class Teacher:
             with np.load(file) as stored:
                 boxes, embeddings, *detected = stored.values()
             if detected:
-                own = unboxed[detected[2]]
-                photo = _completed(photo, detected[0][own], detected[1][own], ids[detected[2][own]], ids)
+                found, scores, trained = (each[unboxed[detected[2]]] for each in detected)
+                image = with_detections(photo.image, found, scores, ids[trained], explained=_SAME_OBJECT)
+                photo = Photo(image, photo.complete | set(ids.tolist()))
             return Lesson(photo, Objects(boxes, embeddings))
 
         return list(tqdm(overlapped(teach, photos, self._engine.concurrency), "teacher", len(photos), mininterval=10))
@@ -100,21 +101,6 @@ def pair_up(gain: np.ndarray) -> np.ndarray:
     """The rows and columns (2, P) of the one-to-one pairs with the most gain in all, less those that gain nothing."""
     pairs = np.array(linear_sum_assignment(gain, maximize=True))
     return pairs[:, gain[pairs[0], pairs[1]] > 0]
-
-
-def _completed(
-    photo: Photo, boxes: np.ndarray, scores: np.ndarray, class_ids: np.ndarray, covered: np.ndarray
-) -> Photo:
-    """Adds the detected boxes that no label explains, after which the `covered` classes count as complete."""
-    image, kept = photo.image, nms(boxes, scores, _SAME_OBJECT)
-    kept = kept[pairwise_iou(boxes[kept], image.boxes).max(1, initial=0) < _SAME_OBJECT]
-    image = replace(
-        image,
-        boxes=np.concatenate([image.boxes, boxes[kept]]),
-        class_ids=np.concatenate([image.class_ids, class_ids[kept]]),
-        crowd=np.concatenate([image.crowd, scores[kept] < _SURE]),
-    )
-    return Photo(image, photo.complete | set(covered.tolist()))
 
 
 def _both_ways(frame: Frame, words: np.ndarray) -> Objects:

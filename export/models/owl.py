@@ -22,7 +22,6 @@ from export.background import read_background
 from export.checkpoints import COCO, load_pretrained, pixel_statistics, weights_digest
 from export.models.adapters import merge
 from export.models.text import HIDDEN, packed_text
-from export.records import ADAPTERS_FILE
 from export.spec import GraphSpec, PartSpec
 from runtime.bundle.settings import OwlSettings, TextTower
 from runtime.bundle.shapes import CHUNK
@@ -32,9 +31,8 @@ from runtime.pipeline.patches import cut_patches
 OWL_TYPES = ("owlvit", "owlv2")
 _TEMPLATES = ("a photo of a {}",)
 _OUTPUTS = ("owl_boxes", "owl_embeddings", "owl_biases")
-# The share of the checkpoint's square that each graph sees at the default --size, unless its adapters name others.
-# For B/32 that is 18x14, 23x18 and 24x24.
-_SHARES = {"owl_small": 252 / 576, "owl_medium": 414 / 576, "owl_large": 1.0}
+# The share of the checkpoint's square that each graph sees at the default --size. B/32's has 576 patches.
+_SHARES = {"owl_small": 255 / 576, "owl_medium": 414 / 576, "owl_large": 1.0}
 
 
 def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
@@ -145,10 +143,9 @@ def owl_part(weights: Sequence[Path], graphs: Sequence[str], zoom: float, seen: 
     """
     folder, *adapters = weights
     detector = load_pretrained(AutoModelForZeroShotObjectDetection, folder)
-    image, shares = OwlImage(detector, *pixel_statistics(folder)).eval(), _SHARES
+    image = OwlImage(detector, *pixel_statistics(folder)).eval()
     for file in adapters:
         merge(image, load_file(file))
-        shares = ADAPTERS_FILE.record(file)["grids"]
     config, limit = detector.config, detector.config.text_config.max_position_embeddings
     tower = TextTower("owl_text", weights_digest([folder]), _TEMPLATES, limit, latin_only=True)
     patch = config.vision_config.patch_size
@@ -169,7 +166,7 @@ def owl_part(weights: Sequence[Path], graphs: Sequence[str], zoom: float, seen: 
 
     specs = [text]
     for name in graphs:
-        count = round(min(shares[name] * zoom**2, 1) * settings.side**2)
+        count = round(min(_SHARES[name] * zoom**2, 1) * settings.side**2)
         specs += [
             GraphSpec(
                 name,
