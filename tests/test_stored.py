@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import PIL
 import pytest
 
 from runtime import Engine, Vocabulary
@@ -15,6 +16,9 @@ from runtime.bundle.manifest import BUNDLE_FORMAT
 from runtime.vocabulary.vocabulary import VOCABULARY_FORMAT
 from tests.support.checks import CAT, assert_finds, assert_rows_match
 from tests.support.samples import PAPERS, STORED, answers, listed, stored_answers, unpack
+
+# The answers are those with Pillow 12. From 13 on, its resizing moves some pixels by one level. `.ci/oldest` is strict.
+SCORE_DRIFT = 2e-4 if int(PIL.__version__.split(".")[0]) < 13 else 3e-3
 
 
 @pytest.fixture(scope="module", params=range(1, BUNDLE_FORMAT + 1), ids="format {}".format)
@@ -25,7 +29,7 @@ def sample(request, tmp_path_factory):
 def assert_answers(found, expected):
     assert len(found["labels"]) == len(expected["labels"])
     rows = [each[name] for each in (found, expected) for name in ("boxes", "scores", "labels")]
-    assert_rows_match(*rows, pixels=0.1, score=2e-4)
+    assert_rows_match(*rows, pixels=0.1, score=SCORE_DRIFT)
     np.testing.assert_allclose(sorted(found["areas"]), sorted(expected["areas"]), rtol=0.01)
 
 

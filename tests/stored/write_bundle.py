@@ -1,6 +1,6 @@
 """Writes the tiny bundle of the current format, with its answers: `python -m tests.stored.write_bundle`.
 
-Run it only while that format is unreleased. A released format's sample never changes.
+Run it with Pillow 12, and only while that format is unreleased. A released format's sample never changes.
 """
 
 import json
