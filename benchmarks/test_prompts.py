@@ -7,6 +7,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from benchmarks.sweep import Sweep
+from box_kernels import pairwise_iou
 from runtime import Engine
 from runtime.datasets import evaluation
 from runtime.media.images import read_image
@@ -83,8 +84,12 @@ def crowd(engine, dataset, name, columns, rows):
     options = [(image, box) for image in dataset.images for box in boxes_of(dataset, image, [name])]
     largest = sorted(options, key=lambda each: -(each[1][2:] - each[1][:2]).min())[:6]
     cutouts = [read_image(image.path).image.crop(box.tolist()).resize((80, 80)) for image, box in largest]
-    cutout = max(cutouts, key=lambda each: engine.detect(ImageOps.expand(each, 80, "grey"), name, 0).scores[0])
-    wall = Image.new("RGB", (100 * columns, 100 * rows), "grey")
+
+    def clearness(cutout):  # a label may hold a whole pile of oranges, whose best box is one of them
+        best = engine.detect(ImageOps.expand(cutout, 80, "grey"), name, 0, 1)
+        return best.scores[0] * pairwise_iou(best.boxes, [(80, 80, 160, 160)]).item()
+
+    cutout, wall = max(cutouts, key=clearness), Image.new("RGB", (100 * columns, 100 * rows), "grey")
     corners = [(100 * x + 10, 100 * y + 10) for x in range(columns) for y in range(rows)]
     for corner in corners:
         wall.paste(cutout, corner)
