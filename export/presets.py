@@ -56,7 +56,7 @@ def make_presets(options: BuildOptions, parts: set[str]) -> dict[str, Preset]:
     grounding = [Grounding(reads=("joined",))] * ("grounding" in parts)
     accurate: tuple[AnyStage, ...] = (
         *_joined("accurate", "owl_large", mirrored, grounding),
-        Relabel(reads=("objects",), crops=10),
+        Relabel(reads=("objects",), crops=10, labels=16),
         _resolve("relabelled"),
         Fitted(reads=("resolved",)),
         Refine(reads=("fitted",)),
