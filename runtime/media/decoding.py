@@ -31,7 +31,9 @@ def opened(source: Path | int | Url, name: str) -> Iterator[Any]:
     try:
         with ExitStack() as stack:
             file, options = _input(av, source, stack)
-            container = stack.enter_context(av.open(file, metadata_errors="replace", **options))
+            if int(av.__version__.split(".")[0]) < 19:  # these refuse a tag that is not UTF-8, unless told otherwise
+                options["metadata_errors"] = "replace"
+            container = stack.enter_context(av.open(file, **options))
             if not container.streams.video:
                 raise ImageError(f"{name} has no video in it.")
             yield container
@@ -74,7 +76,8 @@ def _camera(av: Any, number: int) -> tuple[str, dict[str, Any]]:
 def decoded(container: Any, name: str) -> Iterator[tuple[float | None, Any]]:
     """Every frame that can be decoded, with its time if it has one. Then an ImageError, if some were lost."""
     av, video = require("av", "video"), container.streams.best("video")
-    check_size(video.width or 1, video.height or 1)
+    if decoder := video.codec_context:
+        check_size(decoder.width or 1, decoder.height or 1)
     kind, start = container.format.name.split(",")[0], (container.start_time or 0) / 1e6
     count, broken, reach = 0, 0, _Reach()
     for packet in container.demux(list(container.streams) if kind in _TIMED_FORMATS else video):

@@ -30,9 +30,9 @@ def has_deep_colour(image: ImageFile.ImageFile) -> bool:
 def load_deep_colour(image: ImageFile.ImageFile, file: IO[bytes]) -> None:
     """Load `image` from both bytes of its samples. Decoding in the other byte order gives the low ones."""
     planes = _has_deep_planes(image)
-    if planes and image.tile[0].codec_name == "raw":  # Pillow would read these as 8-bit planes
+    if planes and image.tile[0].codec_name == "raw":  # Pillow before 13 would read these as 8-bit planes
         order = ";16B" if image.tag_v2.prefix == b"MM" else ";16L"  # type: ignore[attr-defined]
-        image.tile = [tile._replace(args=_edited(tile.args, lambda name: name + order)) for tile in image.tile]
+        image.tile = [tile._replace(args=_edited(tile.args, lambda name: name[0] + order)) for tile in image.tile]
     tiles, high = image.tile, np.asarray(image).astype(np.uint16)
     if planes and tiles[0].codec_name != "raw":  # Pillow gives only the high bytes of these
         if high[..., :3].max() < _FEWEST_LEVELS:

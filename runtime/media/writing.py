@@ -124,7 +124,8 @@ class VideoWriter:
         self._container.metadata["comment"] = mark_text(self._mark)
         options = {"preset": "superfast", "bf": "0", "colorspace": "bt709"}
         self._stream = self._container.add_stream("h264", self._rate, options, time_base=self._tick)
-        self._stream.width, self._stream.height, self._stream.pix_fmt = frame.width, frame.height, "yuv420p"
+        encoder = self._stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = frame.width, frame.height, "yuv420p"
 
     def _mux(self, packets: list[Any]) -> None:
         for packet in packets:

@@ -26,6 +26,13 @@ def grey(level):
     return np.full((48, 64, 3), level, np.uint8)
 
 
+def test_a_tag_that_is_not_utf_8_does_no_harm(small, tmp_path):
+    content = (path := write_video(tmp_path / "old.avi", small, EVEN)).read_bytes()
+    assert b"Lavf" in content
+    path.write_bytes(content.replace(b"Lavf", "Café".encode("cp1252")))
+    np.testing.assert_allclose(times(path), EVEN)
+
+
 @pytest.mark.parametrize(
     ("name", "stamps", "options"),
     [
@@ -90,7 +97,7 @@ def test_written_videos_are_h264_with_each_frames_time(cat, tmp_path, suffix):
     assert not path.exists()
     writer.finish(True)
     with av.open(path) as file:
-        assert (file.streams.video[0].name, file.streams.video[0].pix_fmt) == ("h264", "yuv420p")
+        assert (file.streams.video[0].name, file.streams.video[0].codec_context.pix_fmt) == ("h264", "yuv420p")
     np.testing.assert_allclose(times(path), UNEVEN, atol=0.025 if suffix == ".avi" else 0)
     assert np.abs(next(iter(Video(path)))[:, :451] - cat.astype(int)).mean() < 3.5
     assert read_mark(path) == "abc" and list(tmp_path.iterdir()) == [path]

@@ -15,7 +15,7 @@ def write_video(path, picture, times, codec="libx264", audio_seconds=0, rotation
     with av.open(str(path), "w", options=options) as file:
         tick = Fraction(1, 25 if path.suffix in (".avi", ".mpg", ".h264") else 1000)
         video = file.add_stream(codec, 25, {"g": "8"}, time_base=tick)
-        video.height, video.width = picture.shape[:2]
+        video.codec_context.height, video.codec_context.width = picture.shape[:2]
         if rotation:
             video.set_display_rotation(rotation)
         if audio_seconds:
